@@ -1,0 +1,17 @@
+defmodule EXLA.Application do
+  @moduledoc false
+
+  use Application
+
+  @impl true
+  def start(_type, _arguments) do
+    # This removes the shared memory that killed nodes of this user left behind.
+    EXLA.Native.call!(&EXLA.NIF.reclaim/1)
+
+    Supervisor.start_link([EXLA.Cache],
+      strategy: :one_for_one,
+      name: EXLA.Supervisor,
+      max_restarts: 100
+    )
+  end
+end

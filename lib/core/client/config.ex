@@ -1,0 +1,159 @@
+defmodule EXLA.Client.Config do
+  @moduledoc false
+  # Reads `config :exla, :clients`.
+
+  @type t :: %{
+          platform: atom,
+          plugin: Path.t(),
+          options: [{String.t(), term}],
+          default_device_id: term,
+          automatic_transfers: boolean
+        }
+
+  @built_in [host: [platform: :host], cuda: [platform: :cuda]]
+  @common [
+    :platform,
+    :plugin_path,
+    :default_device_id,
+    :automatic_transfers,
+    :preallocate,
+    :memory_fraction,
+    plugin_options: []
+  ]
+
+  @spec names() :: [atom]
+  def names, do: Keyword.keys(all())
+
+  @doc "Whether the client is configured, and its plugin is there."
+  @spec installed?(atom) :: boolean
+  def installed?(name) do
+    options = all()[name]
+    path = options && plugin(options[:platform] || :host, options)
+    is_binary(path) and File.exists?(path)
+  end
+
+  @spec fetch!(term) :: t
+  def fetch!(name) do
+    options =
+      (is_atom(name) && all()[name]) ||
+        raise ArgumentError,
+              "there is no client #{inspect(name)}. The clients in `config :exla, :clients` are #{inspect(names())}"
+
+    platform = Keyword.get(options, :platform, :host)
+
+    options =
+      Keyword.validate!(
+        options,
+        if(platform == :host, do: [:device_count | @common], else: @common)
+      )
+
+    %{
+      platform: platform,
+      plugin: plugin(platform, options) || raise(ArgumentError, no_plugin(name, platform)),
+      options:
+        platform_options(platform, options) ++
+          Enum.map(options[:plugin_options], fn {key, value} -> {to_string(key), value} end),
+      default_device_id: options[:default_device_id] || 0,
+      automatic_transfers:
+        check!(options, :automatic_transfers, platform == :host, "a boolean", &is_boolean/1)
+    }
+  end
+
+  @spec probe() :: Path.t()
+  def probe, do: Application.app_dir(:exla, "priv/exla_probe")
+
+  @doc "What to add to the message of a client that did not start."
+  @spec remedy(t) :: String.t()
+  def remedy(%{platform: platform, plugin: plugin}) do
+    case {platform, File.exists?(plugin)} do
+      {:cuda, false} ->
+        ". Install it by compiling EXLA with XLA_TARGET=cuda12 or XLA_TARGET=cuda13"
+
+      {:host, false} ->
+        ". Compile EXLA again, or set EXLA_CPU_PLUGIN to a PJRT CPU plugin of your own"
+
+      _ ->
+        ""
+    end
+  end
+
+  defp all, do: Keyword.merge(@built_in, Application.get_env(:exla, :clients, []))
+
+  defp plugin(:host, options) do
+    options[:plugin_path] || System.get_env("EXLA_CPU_PLUGIN") ||
+      Application.app_dir(:exla, "priv/xla_cpu_pjrt.so")
+  end
+
+  defp plugin(:cuda, options) do
+    [newest | _] =
+      paths =
+      for major <- [13, 12],
+          do:
+            Application.app_dir(
+              :exla,
+              "priv/cuda/jax_plugins/xla_cuda#{major}/xla_cuda_plugin.so"
+            )
+
+    options[:plugin_path] || System.get_env("EXLA_CUDA_PLUGIN") ||
+      Enum.find(paths, newest, &File.exists?/1)
+  end
+
+  defp plugin(:pjrt_plugin, options), do: options[:plugin_path]
+  defp plugin(_platform, _options), do: nil
+
+  defp no_plugin(name, :pjrt_plugin), do: "client #{inspect(name)} needs a :plugin_path"
+
+  defp no_plugin(name, platform) do
+    "client #{inspect(name)} has platform #{inspect(platform)}, but only :host and :cuda are built in. " <>
+      "Load another with `platform: :pjrt_plugin` and a :plugin_path"
+  end
+
+  defp platform_options(:host, options) do
+    valid? = &(is_integer(&1) and &1 in 1..1024)
+
+    [
+      {"cpu_device_count",
+       check!(options, :device_count, default_device_count(), "from 1 to 1024", valid?)}
+    ]
+  end
+
+  defp platform_options(:cuda, options) do
+    fraction =
+      check!(
+        options,
+        :memory_fraction,
+        0.9,
+        "above 0 and at most 1",
+        &(is_number(&1) and &1 > 0 and &1 <= 1)
+      )
+
+    [
+      {"preallocate", check!(options, :preallocate, false, "a boolean", &is_boolean/1)},
+      {"memory_fraction", fraction / 1}
+    ]
+  end
+
+  defp platform_options(_platform, _options), do: []
+
+  defp default_device_count do
+    case Regex.run(
+           ~r/--xla_force_host_platform_device_count=(\d+)/,
+           System.get_env("XLA_FLAGS", "")
+         ) do
+      [_, count] -> String.to_integer(count)
+      nil -> System.schedulers_online()
+    end
+  end
+
+  defp check!(options, key, default, expected, valid?) do
+    value = Keyword.get(options, key, default)
+
+    if valid?.(value),
+      do: value,
+      else:
+        raise(
+          ArgumentError,
+          "the client option #{inspect(key)} must be #{expected}, got: #{inspect(value)}"
+        )
+  end
+end

@@ -1,0 +1,223 @@
+defmodule EXLA.Executable do
+  @moduledoc ~S'''
+  A compiled program.
+
+      iex> executable =
+      ...>   EXLA.Executable.compile("""
+      ...>   func.func @main(%x: tensor<2xui8>) -> tensor<2xui8> {
+      ...>     %y = stablehlo.add %x, %x : tensor<2xui8>
+      ...>     return %y : tensor<2xui8>
+      ...>   }
+      ...>   """)
+      iex> [typespec] = executable.parameters
+      iex> [y] = EXLA.Executable.run(executable, [EXLA.DeviceBuffer.place_on_device(<<1, 2>>, typespec)])
+      iex> EXLA.DeviceBuffer.read(y)
+      <<2, 4>>
+
+  `parameters` and `results` hold the typespecs of its signature. An executable that was sent to
+  another node works there, if its own node still holds it when it is first run.
+  '''
+
+  require Logger
+
+  alias EXLA.Graph.Nodes
+  alias EXLA.{Cache, Client, DeviceBuffer, Graph, Native, NIF, Remote, Typespec}
+
+  @enforce_keys [:ref, :client_name, :device_id, :parameters, :results, :partitions, :origin]
+  defstruct @enforce_keys
+
+  @typedoc "`origin` says whether XLA compiled it just now, or its code was loaded."
+  @type t :: %__MODULE__{
+          ref: reference,
+          client_name: atom,
+          device_id: non_neg_integer | nil,
+          parameters: [Typespec.t()],
+          results: [Typespec.t()],
+          partitions: pos_integer,
+          origin: :compiled | :loaded
+        }
+
+  @doc """
+  Compiles a graph, or StableHLO text with a function `main`.
+
+  ## Options
+
+    * `:client` - by default, `EXLA.Client.default_name/0`
+    * `:device_id` - where it runs. By default, that is where its arguments are
+    * `:precision` - for a graph, `:default`, `:high` or `:highest`
+    * `:cache` - a file to keep the compiled code in, or `false` to ignore `config :exla, :cache_dir`
+  """
+  @spec compile(Graph.t() | binary, keyword) :: t
+  def compile(program, options \\ []) do
+    options = Keyword.validate!(options, [:client, :device_id, :precision, :cache])
+
+    case program do
+      %Graph{nodes: nodes, main: main} ->
+        nodes |> Nodes.lower(main, options) |> from_source(options)
+
+      text when is_binary(text) ->
+        compile_text(text, options)
+
+      other ->
+        raise ArgumentError,
+              "expected an EXLA.Graph or StableHLO text, got: #{inspect(other, limit: 8)}"
+    end
+  end
+
+  defp compile_text(text, options) do
+    from_source(Native.call!(&NIF.source_from_text(&1, text)), options)
+  rescue
+    error in EXLA.Error ->
+      case Regex.run(~r/-"?:(\d+):\d+\)?: (?:error: )?(.*)/, error.message) do
+        [_, line, cause] -> reraise ArgumentError, "line #{line}: #{cause}", __STACKTRACE__
+        nil -> reraise error, __STACKTRACE__
+      end
+  end
+
+  @doc """
+  Runs the program and returns its results, once they are ready.
+
+  A list of argument lists gives a list of result lists. A sharded program takes one for each
+  device. The option `:device_id` overrides the one that it was compiled with.
+  """
+  @spec run(t, [DeviceBuffer.t()] | [[DeviceBuffer.t()]], keyword) ::
+          [DeviceBuffer.t()] | [[DeviceBuffer.t()]]
+  def run(executable, arguments, options \\ [])
+
+  def run(%__MODULE__{partitions: 1} = executable, [first | _] = lists, options)
+      when is_list(first) do
+    Enum.map(lists, &run(executable, &1, options))
+  end
+
+  def run(%__MODULE__{partitions: 1} = executable, arguments, options) when is_list(arguments) do
+    device_id = Keyword.validate!(options, [:device_id])[:device_id] || executable.device_id
+    executable = localize(executable)
+    device = device(Client.fetch!(executable.client_name), device_id)
+
+    results =
+      invoke(executable.ref, Enum.map(arguments, &DeviceBuffer.operand/1), device, false, nil)
+
+    Enum.zip_with(results, executable.results, &DeviceBuffer.new/2)
+  end
+
+  def run(%__MODULE__{} = executable, shards, []) when is_list(shards) do
+    operands = for shard <- shards, do: Enum.map(List.wrap(shard), &DeviceBuffer.operand/1)
+    executable = localize(executable)
+
+    for results <- Native.call!(&NIF.program_run_sharded(&1, executable.ref, operands)) do
+      Enum.zip_with(results, executable.results, &DeviceBuffer.new/2)
+    end
+  end
+
+  @doc """
+  Returns the executable as a binary, for `load/2`.
+
+  It holds the StableHLO, the options, the compiled code, and the identity of the plugin and CPU.
+  """
+  @spec dump(t) :: binary
+  def dump(%__MODULE__{ref: ref} = executable) when node(ref) != node() do
+    Remote.call!(executable, __MODULE__, :dump, [executable])
+  end
+
+  def dump(%__MODULE__{ref: ref}), do: Native.call!(&NIF.program_dump(&1, ref))
+
+  @doc """
+  Loads a dump. It is compiled again if it was made with another plugin or CPU.
+
+  Takes `:client` and `:device_id`. A dump holds machine code, so load only those that you trust.
+  """
+  @spec load(binary, keyword) :: t
+  def load(dump, options \\ []) do
+    options = Keyword.validate!(options, [:client, :device_id])
+    create(options, &NIF.program_load(&1, &2, dump))
+  end
+
+  @doc false
+  @spec from_source(reference, keyword) :: t
+  def from_source(source, options) do
+    location = cache_location(options[:cache])
+    create(options, &NIF.program_compile(&1, &2, source, location))
+  end
+
+  @doc false
+  @spec localize(t) :: t
+  def localize(%__MODULE__{ref: ref} = executable) when node(ref) != node() do
+    name = executable.client_name
+    options = [client: if(Client.Config.installed?(name), do: name, else: :host)]
+    Cache.fetch({__MODULE__, ref}, fn -> executable |> dump() |> load(options) end)
+  end
+
+  def localize(%__MODULE__{} = executable), do: executable
+
+  @doc false
+  # The device as the NIF takes it: an id, and whether to prefer that of the arguments.
+  @spec device(Client.t(), non_neg_integer | nil) :: {non_neg_integer, boolean}
+  def device(client, device_id), do: {Client.device_id!(client, device_id), device_id == nil}
+
+  @doc false
+  # Runs on native operands. `callback` takes a callback's number and buffers, and returns operands.
+  @spec invoke(
+          reference,
+          list,
+          {non_neg_integer, boolean},
+          boolean,
+          (non_neg_integer, list -> list) | nil
+        ) :: list
+  def invoke(ref, operands, device, fill?, callback) do
+    with :slow <- NIF.program_run(nil, ref, operands, device, {fill?, false}) do
+      nested? = Process.get(__MODULE__, false)
+      call = &NIF.program_run(&1, ref, operands, device, {fill?, nested?})
+
+      with {:error, :out_of_memory, _} = error when callback == nil <-
+             Native.await(call, &serve(callback, nested?, &1, &2, &3)) do
+        Native.collect_garbage()
+        # The first attempt may have used up donated arguments.
+        with {:error, _, _} <- Native.await(call, &serve(nil, nested?, &1, &2, &3)), do: error
+      end
+    end
+    |> Native.unwrap!()
+  end
+
+  defp serve(callback, nested?, caller, index, arguments) do
+    callback || raise ArgumentError, "the program has callbacks, which only EXLA.jit/2 can serve"
+    Process.put(__MODULE__, true)
+    Native.unwrap!(NIF.callback_answer(caller, callback.(index, arguments)))
+  catch
+    kind, reason ->
+      NIF.callback_answer(caller, nil)
+      {:failed, {kind, reason, __STACKTRACE__}}
+  after
+    nested? || Process.delete(__MODULE__)
+  end
+
+  defp create(options, call) do
+    client = Client.fetch!(options[:client] || Client.default_name())
+    device(client, options[:device_id])
+    {{{ref, partitions}, {parameters, results}}, outcome} = Native.call!(&call.(&1, client.ref))
+
+    with {:not_saved, why} <- outcome do
+      Logger.warning("EXLA could not write its cache file #{why}")
+    end
+
+    %__MODULE__{
+      ref: ref,
+      client_name: client.name,
+      device_id: options[:device_id],
+      parameters: Enum.map(parameters, &Typespec.from_native/1),
+      results: Enum.map(results, &Typespec.from_native/1),
+      partitions: partitions,
+      origin: if(outcome == :loaded, do: :loaded, else: :compiled)
+    }
+  end
+
+  defp cache_location(false), do: nil
+  defp cache_location(path) when is_binary(path), do: {:file, Path.expand(path)}
+
+  defp cache_location(default) when default in [nil, true] do
+    if directory = Application.get_env(:exla, :cache_dir),
+      do: {:directory, Path.expand(directory)}
+  end
+
+  defp cache_location(other),
+    do: raise(ArgumentError, ":cache must be a boolean or a path, got: #{inspect(other)}")
+end

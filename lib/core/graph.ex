@@ -1,0 +1,203 @@
+defmodule EXLA.Graph do
+  @moduledoc """
+  Builds a program from ops, with no need for Nx.
+
+      iex> vector = EXLA.Typespec.tensor({:s, 32}, {3})
+      iex> graph =
+      ...>   EXLA.Graph.build([vector], fn x ->
+      ...>     EXLA.Graph.op(:sum, [EXLA.Graph.op(:multiply, [x, x])])
+      ...>   end)
+      iex> x = EXLA.DeviceBuffer.place_on_device(<<1::32-native, 2::32-native, 3::32-native>>, vector)
+      iex> [sum] = graph |> EXLA.Executable.compile() |> EXLA.Executable.run([x])
+      iex> EXLA.DeviceBuffer.read(sum)
+      <<14::32-native>>
+
+  Ops have the names and the meaning of Nx's, with its broadcasting and type promotion. Axes are
+  counted from 0. Every op also takes `:type`, the element type of its result.
+
+  | Ops | Operands | Options |
+  |---|---|---|
+  | `iota`, `eye` | none | `:shape`, and `:axis` for `iota` |
+  | elementwise ops, such as `exp`, `add`, `less`, `logical_or` | one or two | |
+  | `as_type`, `bitcast` | tensor | |
+  | `select`, `clip` | three | |
+  | `reshape`, `broadcast` | tensor | `:shape`, and `:axes` for `broadcast` |
+  | `transpose`, `reverse` | tensor | `:axes` |
+  | `pad` | tensor, scalar | `:padding`, a `{low, high, interior}` for each axis |
+  | `concatenate`, `stack` | any number | `:axis` |
+  | `slice` | tensor, a scalar start for each axis | `:lengths`, `:strides` |
+  | `put_slice` | tensor, slice, a scalar start for each axis | |
+  | `take`, `take_along_axis` | tensor, indices | `:axis` |
+  | `gather` | tensor, indices | `:axes` |
+  | `indexed_add`, `indexed_put` | tensor, indices, updates | `:axes` |
+  | `sum`, `product`, `reduce_max`, `reduce_min`, `all`, `any` | tensor | `:axes`, `:keep_axes` |
+  | `argmax`, `argmin` | tensor | `:axis`, `:keep_axis`, `:tie_break` |
+  | `cumulative_sum`, `_product`, `_max`, `_min` | tensor | `:axis`, `:reverse` |
+  | `window_sum`, `_product`, `_max`, `_min` | tensor | `:window_dimensions`, `:strides`, `:padding`, `:window_dilations` |
+  | `window_scatter_max`, `_min` | tensor, source, scalar | the same, without dilations |
+  | `sort`, `argsort` | tensor | `:axis`, `:direction` |
+  | `top_k` | tensor | `:k` |
+  | `dot` | two | `:contract_axes`, `:batch_axes`, each `{left, right}` |
+  | `conv` | input, kernel | those of `Nx.conv/3`, with a list entry for each spatial axis |
+  | `fft`, `ifft` | tensor | `:axis`, `:length`, `:eps` |
+  | `triangular_solve` | two | `:lower`, `:left_side`, `:transform_a` |
+  | `cholesky`, `qr`, `eigh`, `svd`, `lu`, `determinant`, `solve` (host only) | one, or two for `solve` | `:mode` for `qr`, `:full_matrices?` for `svd` |
+  """
+
+  alias EXLA.Graph.{Nodes, Value}
+  alias EXLA.{Native, NIF, Op, Typespec}
+
+  @derive {Inspect, only: []}
+  @enforce_keys [:nodes, :main]
+  defstruct @enforce_keys
+
+  @type t :: %__MODULE__{nodes: Nodes.t(), main: Nodes.region()}
+
+  @doc "Builds a program from a function that takes one value for each typespec, and returns a value or a list."
+  @spec build([Typespec.t()], function) :: t
+  def build(typespecs, fun) when is_list(typespecs) do
+    {main, {nodes, _ids}} = typespecs |> trace(fun) |> flatten_region({%Nodes{}, %{}})
+    %__MODULE__{nodes: nodes, main: main}
+  end
+
+  @doc "Applies an op. It returns a value, or a list for an op with several results."
+  @spec op(atom, [Value.t()], keyword) :: Value.t() | [Value.t()]
+  def op(name, operands, options \\ []) when is_atom(name) do
+    options = Keyword.validate!(options, [:type | Op.options(name)])
+    typespecs = typespecs(operands)
+    op = Op.new(name, Enum.map(typespecs, & &1.shape), options)
+
+    results =
+      Native.unwrap!(NIF.infer(op, Enum.map(typespecs, &Typespec.to_native/1), options[:type]))
+
+    with [value] <-
+           define(
+             {:op, op, options[:type]},
+             operands,
+             [],
+             Enum.map(results, &Typespec.from_native/1)
+           ) do
+      value
+    end
+  end
+
+  @doc "A constant: a number that fills the tensor, or its data as `EXLA.DeviceBuffer` takes it."
+  @spec constant(number | bitstring, Typespec.t()) :: Value.t()
+  def constant(number, %Typespec{type: type, shape: shape}) when is_number(number) do
+    {data, exact} =
+      cond do
+        is_float(number) -> {<<number::float-64-native>>, {:f, 64}}
+        number in 0..0xFFFFFFFFFFFFFFFF -> {<<number::64-native>>, {:u, 64}}
+        number in -0x8000000000000000..-1 -> {<<number::64-native>>, {:s, 64}}
+        true -> raise ArgumentError, "#{number} does not fit in 64 bits"
+      end
+
+    op(:broadcast, [op(:as_type, [constant(data, Typespec.tensor(exact, {}))], type: type)],
+      shape: shape
+    )
+  end
+
+  def constant(data, typespec) do
+    hd(
+      define(
+        {:constant, Typespec.to_native(typespec), Typespec.to_bytes!(data, typespec)},
+        [],
+        [],
+        [typespec]
+      )
+    )
+  end
+
+  @doc "Runs `then` if the scalar `condition` is not zero, or else `otherwise`. Returns the list of their results."
+  @spec branch(Value.t(), (-> Value.t() | [Value.t()]), (-> Value.t() | [Value.t()])) :: [
+          Value.t()
+        ]
+  def branch(condition, then, otherwise) do
+    typespecs([condition])
+    [{_, results}, _] = regions = [trace([], then), trace([], otherwise)]
+    define({:if}, [condition], regions, typespecs(results))
+  end
+
+  @doc "Replaces the state with what `body` makes of it, while `condition` is not zero. Both take one argument for each value."
+  @spec while([Value.t()], function, function) :: [Value.t()]
+  def while(initial, condition, body) do
+    state = typespecs(initial)
+    define({:while}, initial, [trace(state, condition), trace(state, body)], state)
+  end
+
+  @doc "Folds `fun.(element, accumulator)` over a tensor, in order. Takes `:axes` and `:keep_axes`."
+  @spec reduce(Value.t(), Value.t(), keyword, (Value.t(), Value.t() -> Value.t())) :: Value.t()
+  def reduce(tensor, initial, options \\ [], fun) do
+    %{typespec: %{shape: shape}} = op(:any, [tensor], options)
+    {:reduce, _, axes, keep?} = Op.new(:any, [tensor.typespec.shape], options)
+    fold({:fold, axes, keep?}, tensor, initial, shape, fun)
+  end
+
+  @doc "Like `reduce/4`, over each window. It takes the options of `window_sum`, and pads with `initial`."
+  @spec window_reduce(Value.t(), Value.t(), keyword, (Value.t(), Value.t() -> Value.t())) ::
+          Value.t()
+  def window_reduce(tensor, initial, options, fun) do
+    %{typespec: %{shape: shape}} = op(:window_sum, [tensor], options)
+    fold({:window_fold, Op.window(tensor.typespec.shape, options)}, tensor, initial, shape, fun)
+  end
+
+  @doc "The program as StableHLO text."
+  @spec to_stablehlo(t) :: String.t()
+  def to_stablehlo(%__MODULE__{nodes: nodes, main: main}),
+    do: nodes |> Nodes.lower(main, []) |> Nodes.text()
+
+  defp fold(node, tensor, initial, shape, fun) do
+    [scalar] = typespecs([initial])
+
+    hd(
+      define(node, [tensor, initial], [trace([scalar, scalar], fun)], [%{scalar | shape: shape}])
+    )
+  end
+
+  defp trace(typespecs, fun) do
+    unless is_function(fun, length(typespecs)) do
+      raise ArgumentError,
+            "expected a function of #{length(typespecs)} arguments, got: #{inspect(fun)}"
+    end
+
+    parameters =
+      Enum.flat_map(typespecs, &define({:parameter, Typespec.to_native(&1)}, [], [], [&1]))
+
+    results = List.wrap(apply(fun, parameters))
+    typespecs(results)
+    {parameters, results}
+  end
+
+  defp typespecs(values) do
+    unless is_list(values) and Enum.all?(values, &is_struct(&1, Value)) do
+      raise ArgumentError, "expected a list of graph values, got: #{inspect(values, limit: 8)}"
+    end
+
+    Enum.map(values, & &1.typespec)
+  end
+
+  defp define(node, operands, regions, typespecs) do
+    {id, definition} = {System.unique_integer(), {node, operands, regions, length(typespecs)}}
+    Enum.with_index(typespecs, &%Value{typespec: &1, id: id, index: &2, definition: definition})
+  end
+
+  defp flatten_region({parameters, results}, state) do
+    {parameters, state} = Enum.map_reduce(parameters, state, &flatten/2)
+    {results, state} = Enum.map_reduce(results, state, &flatten/2)
+    {{parameters, results}, state}
+  end
+
+  defp flatten(%Value{id: id, index: index}, {_nodes, ids} = state) when is_map_key(ids, id) do
+    {Enum.at(ids[id], index), state}
+  end
+
+  defp flatten(%Value{id: id, definition: {node, operands, regions, count}} = value, state) do
+    {operands, state} = Enum.map_reduce(operands, state, &flatten/2)
+    {regions, {nodes, ids}} = Enum.map_reduce(regions, state, &flatten_region/2)
+
+    {defined, nodes} =
+      Nodes.add(nodes, List.to_tuple(Tuple.to_list(node) ++ regions), operands, count)
+
+    flatten(value, {nodes, Map.put(ids, id, defined)})
+  end
+end

@@ -1,0 +1,83 @@
+defmodule EXLA.NIF do
+  @moduledoc false
+  # The functions of native/exla_nif/src/nifs. Call them through EXLA.Native.
+
+  @on_load :load
+
+  @functions [
+    buffer_from_binary: 5,
+    buffer_literal: 3,
+    buffer_read: 5,
+    buffer_copy: 4,
+    buffer_deallocate: 1,
+    buffer_live: 1,
+    infer: 3,
+    eager: 6,
+    client_open: 6,
+    plugin_describe: 2,
+    client_register: 5,
+    client_memory: 1,
+    client_reset_peak: 1,
+    reclaim: 1,
+    shared_space: 0,
+    export_local: 3,
+    export_shared: 4,
+    export_release: 1,
+    import_issued: 4,
+    import_foreign: 5,
+    import_shared: 4,
+    slot_new: 4,
+    slot_write: 3,
+    slot_handle: 1,
+    container_create: 4,
+    container_write: 5,
+    container_seal: 4,
+    container_release: 2,
+    container_open: 3,
+    container_open_named: 3,
+    source_from_graph: 4,
+    source_from_text: 2,
+    source_text: 2,
+    program_compile: 4,
+    program_dump: 2,
+    program_load: 3,
+    program_run: 5,
+    program_run_sharded: 3,
+    callback_answer: 2,
+    pad_new: 2,
+    pad_open: 1,
+    pad_export: 3,
+    pad_read: 2,
+    pad_attempt: 5,
+    pad_watch: 4,
+    pad_waiting: 1,
+    pad_handle: 2,
+    watch_cancel: 1,
+    barrier_new: 2,
+    barrier_export: 3,
+    barrier_join: 3,
+    barrier_attempt: 2,
+    barrier_watch: 2
+  ]
+
+  for {name, arity} <- @functions do
+    @spec unquote(name)(unquote_splicing(List.duplicate(quote(do: term), arity))) :: term
+    def unquote(name)(unquote_splicing(List.duplicate(Macro.var(:_, nil), arity))) do
+      :erlang.nif_error(:not_loaded)
+    end
+  end
+
+  defp load do
+    case :erlang.load_nif(:filename.join(:code.priv_dir(:exla), ~c"libexla_nif"), 0) do
+      :ok -> forget_resources()
+      {:error, {reason, message}} -> {:error, {reason, List.to_string(message)}}
+    end
+  end
+
+  # Resources do not survive a purge of this module, as when it is recompiled in IEx.
+  defp forget_resources do
+    for {{EXLA.Client, _} = key, _} <- :persistent_term.get(), do: :persistent_term.erase(key)
+    if :ets.whereis(EXLA.Cache) != :undefined, do: :ets.delete_all_objects(EXLA.Cache)
+    :ok
+  end
+end

@@ -1,0 +1,67 @@
+defprotocol EXLA.CustomCall do
+  @moduledoc """
+  Runs an `Nx.block/4` as a native handler, instead of its default implementation.
+
+      defimpl EXLA.CustomCall, for: MyApp.Scale do
+        def call(%{factor: factor}, _out, [%{type: {:f, 32}}], %{platform: :host}) do
+          {:ok, %EXLA.CustomCall.Spec{call_target_name: "my_scale", attributes: [factor: factor]}}
+        end
+
+        def call(_block, _out, _args, _client), do: :skip
+      end
+
+  The handler is an XLA FFI function, which `EXLA.CustomCall.Spec.register/4` makes known. Gradients
+  still come from the default implementation.
+  """
+
+  @fallback_to_any true
+
+  @doc """
+  Chooses the handler for a block, or `:skip` to do without one.
+
+  `out` is the result, a tensor or a tuple of them, and `args` are the block's arguments. Use only
+  their types and shapes.
+  """
+  @spec call(t, Nx.Tensor.t() | tuple, list, EXLA.Client.t()) ::
+          :skip | {:ok, EXLA.CustomCall.Spec.t()}
+  def call(block, out, args, client)
+end
+
+defimpl EXLA.CustomCall, for: Any do
+  def call(_block, _out, _args, _client), do: :skip
+end
+
+defmodule EXLA.CustomCall.Spec do
+  @moduledoc """
+  How `EXLA.CustomCall` calls a native handler.
+
+    * `:call_target_name` - the name that the handler was registered under
+    * `:attributes` - names and values for the handler: booleans, binaries, integers (`s64`), floats
+      (`f64`), or `{number, type}` for another number type
+    * `:operand_element_types` - a type to convert each operand to, or `:default`
+
+  The handler gets its operands and results in row-major order.
+  """
+
+  alias EXLA.{Client, Native, NIF}
+
+  @enforce_keys [:call_target_name]
+  defstruct [:call_target_name, attributes: [], operand_element_types: :default]
+
+  @type t :: %__MODULE__{
+          call_target_name: String.t(),
+          attributes: [{atom | String.t(), term}],
+          operand_element_types: :default | [Nx.Type.t()]
+        }
+
+  @doc """
+  Registers the function `symbol` of a shared library as the handler called `name`, for the plugin
+  of `client`.
+
+  The function must be an `XLA_FFI_Handler`. It runs inside the VM, so it is trusted like a NIF.
+  """
+  @spec register(String.t(), Path.t(), String.t(), atom | Client.t()) :: :ok
+  def register(name, library, symbol, client \\ :host) do
+    Native.call!(&NIF.client_register(&1, Client.fetch!(client).ref, name, library, symbol))
+  end
+end

@@ -1,0 +1,119 @@
+defmodule EXLA.Defn.Effect do
+  @moduledoc false
+  # A block that works on shared memory from inside a compiled program: a signal, a wait, or a store
+  # to or load from a slot. Its first operand is the id of the pads or the slot. Effects happen in
+  # the order in which they were written.
+
+  alias EXLA.Shared.Ref
+  alias EXLA.{DeviceBuffer, Signal, Tensors}
+
+  defstruct [:attributes]
+
+  @type t :: %__MODULE__{attributes: keyword(String.t())}
+
+  @spec signal(Nx.Tensor.t(), Signal.t(), list, atom | tuple, atom | tuple, timeout) ::
+          Nx.Tensor.t()
+  def signal(tensor, %Signal{shape: shape} = pad, index, condition, change, timeout) do
+    fits? = fn {at, size} -> not is_integer(at) or at in 0..(size - 1) end
+
+    unless is_list(index) and length(index) == tuple_size(shape) and
+             index |> Enum.zip(Tuple.to_list(shape)) |> Enum.all?(fits?) do
+      raise ArgumentError,
+            "index #{inspect(index)} is out of range for a signal pad of shape #{inspect(shape)}"
+    end
+
+    {{condition, awaited}, {change, value}} = {split(condition), split(change)}
+    numbers = Nx.stack(Enum.map(index ++ [awaited, value], &integer!/1))
+    timeout = if timeout == :infinity, do: "", else: "#{timeout}"
+
+    attributes = [
+      action: "signal",
+      condition: "#{condition}",
+      change: "#{change}",
+      timeout: timeout
+    ]
+
+    through(
+      tensor,
+      &Nx.block(%__MODULE__{attributes: attributes}, [handle(pad), numbers, &1], &1, fn _,
+                                                                                        _,
+                                                                                        _,
+                                                                                        x ->
+        x
+      end)
+    )
+  end
+
+  @spec store(Ref.t(), Nx.Tensor.t()) :: Nx.Tensor.t()
+  def store(%Ref{handle: handle, typespec: typespec}, tensor) do
+    if Tensors.typespec(tensor) != typespec do
+      raise ArgumentError,
+            "cannot store #{inspect(Tensors.template(tensor))} in a slot of #{inspect(typespec)}"
+    end
+
+    through(
+      tensor,
+      &Nx.block(%__MODULE__{attributes: [action: "store"]}, [handle, &1], &1, fn _, _, x -> x end)
+    )
+  end
+
+  @spec load(Ref.t(), Nx.Tensor.t()) :: Nx.Tensor.t()
+  def load(%Ref{handle: handle, typespec: %{type: type, shape: shape}}, earlier) do
+    # The result must come from the handle, or Nx would take it for a constant.
+    placeholder = fn _, handle, _ -> handle |> Nx.as_type(type) |> Nx.broadcast(shape) end
+
+    Nx.block(
+      %__MODULE__{attributes: [action: "load"]},
+      [handle, Nx.devectorize(earlier)],
+      Nx.template(shape, type),
+      placeholder
+    )
+  end
+
+  @spec handle(Signal.t()) :: Nx.Tensor.t()
+  def handle(%Signal{handle: %DeviceBuffer{} = buffer}), do: Tensors.from_buffer(buffer)
+  def handle(%Signal{handle: tensor}), do: tensor
+
+  defp through(tensor, fun),
+    do:
+      tensor
+      |> Nx.devectorize(keep_names: false)
+      |> fun.()
+      |> Nx.vectorize(tensor.vectorized_axes)
+
+  defp split({name, value}), do: {name, value}
+  defp split(name), do: {name, 0}
+
+  defp integer!(number) when is_integer(number) and number in 0..0xFFFFFFFF, do: Nx.s64(number)
+
+  defp integer!(%Nx.Tensor{shape: {}, type: {kind, _}} = tensor) when kind in [:s, :u],
+    do: Nx.as_type(tensor, :s64)
+
+  defp integer!(other),
+    do:
+      raise(
+        ArgumentError,
+        "expected a 32-bit unsigned integer or an integer scalar, got: #{inspect(other)}"
+      )
+end
+
+defimpl EXLA.Signal.Traced, for: Nx.Tensor do
+  defdelegate emit(tensor, pad, index, condition, change, timeout),
+    to: EXLA.Defn.Effect,
+    as: :signal
+end
+
+defimpl Nx.Container, for: EXLA.Signal do
+  # The pads themselves stay behind, so that the compiled program depends only on their shape.
+  def traverse(pad, acc, fun) do
+    {handle, acc} = fun.(EXLA.Defn.Effect.handle(pad), acc)
+    {%{pad | pads: [], handle: handle}, acc}
+  end
+
+  def reduce(pad, acc, fun), do: fun.(EXLA.Defn.Effect.handle(pad), acc)
+
+  @spec serialize(EXLA.Signal.t()) :: no_return
+  def serialize(_pad),
+    do:
+      raise(ArgumentError, "a signal pad cannot be serialized. Send EXLA.Signal.to_pointer(pad)")
+end

@@ -1,0 +1,309 @@
+defmodule EXLA.Defn.Lower do
+  @moduledoc false
+  # Turns an Nx expression into a flat graph. Each node becomes a value's id, or a list of them if it
+  # is a tuple. The NIF decides which branch a node belongs to.
+
+  alias EXLA.Defn.{Callbacks, Effect, Options, Plan, Signature, Trace}
+  alias EXLA.Graph.Nodes
+  alias EXLA.{CustomCall, Op, Ops, Tensors, Typespec}
+  alias Nx.Defn.{Composite, Expr}
+  alias Nx.Tensor
+
+  @type result :: %{
+          source: reference,
+          used: [non_neg_integer],
+          output: term,
+          callbacks: [Callbacks.t()]
+        }
+
+  # `roots` has the program's parameters by node id, and `arguments` those of the current function.
+  # Most programs need no `plan`. Once `wants_plan` passes 1, by a second effect or an ambiguous
+  # factorization, the program is lowered again with one.
+  defstruct [
+    :options,
+    :roots,
+    :arguments,
+    nodes: %Nodes{},
+    memo: %{},
+    used: %{},
+    callbacks: [],
+    plan: nil,
+    wants_plan: 0
+  ]
+
+  @spec lower(Trace.t(), Options.t()) :: result
+  def lower(%Trace{result: result, parameters: parameters}, options) do
+    {ids, state} = parameters(parameters, %__MODULE__{options: options})
+    state = %{state | roots: parameters |> Enum.map(& &1.data.id) |> Enum.zip(ids) |> Map.new()}
+
+    {results, state} =
+      with {_, %{wants_plan: wish}} when wish > 1 <- function(result, ids, state) do
+        function(result, ids, %{state | plan: %{}})
+      end
+
+    leaves = Composite.flatten_list([result])
+    {used, lower_options} = Signature.choose(parameters, state.used, leaves, options)
+
+    %{
+      source:
+        Nodes.lower(state.nodes, {used, results}, [precision: options.precision] ++ lower_options),
+      used: used,
+      output: Composite.traverse(result, &Tensors.template/1),
+      callbacks: Enum.reverse(state.callbacks)
+    }
+  end
+
+  defp parameters(container, state) do
+    container
+    |> List.wrap()
+    |> Composite.flatten_list()
+    |> Enum.map_reduce(state, &add(&2, {:parameter, Tensors.native_type(&1)}, []))
+  end
+
+  # A loop's body, a reducer or a block sees its own arguments, and nothing else but the roots.
+  defp function(result, arguments, outer) do
+    state = %{outer | memo: %{}, arguments: List.to_tuple(arguments)}
+
+    {ordered, plan} =
+      if outer.plan, do: Plan.for_scope(result, outer.options.client), else: {[], nil}
+
+    {_, state} = values(ordered, %{state | plan: plan})
+    {results, state} = values(Composite.flatten_list([result]), state)
+    {results, %{state | memo: outer.memo, arguments: outer.arguments, plan: outer.plan}}
+  end
+
+  defp region(arguments, result, state) do
+    {ids, state} = parameters(arguments, state)
+    {results, state} = function(result, ids, state)
+    {{ids, results}, state}
+  end
+
+  defp values(tensors, state), do: Enum.map_reduce(tensors, state, &value/2)
+
+  defp flat_values(container, state), do: values(Composite.flatten_list([container]), state)
+
+  defp value(index, state) when is_integer(index) do
+    add(state, {:constant, {{:s, 64}, {}}, Tensors.encode(Tensors.operand(index), {:s, 64})}, [])
+  end
+
+  defp value(%Tensor{data: %Expr{id: id, op: op, args: args}} = tensor, state) do
+    case state do
+      %{memo: %{^id => found}} ->
+        {found, state}
+
+      %{roots: %{^id => root}} ->
+        {root, %{state | used: Map.put(state.used, root, true)}}
+
+      %{plan: %{^id => {block, index}}} ->
+        {results, state} = value(block, state)
+        {Enum.at(results, index), state}
+
+      %{} ->
+        {result, state} = lower(op, args, tensor, state)
+        {result, %{state | memo: Map.put(state.memo, id, result)}}
+    end
+  end
+
+  defp value(other, state), do: value(Expr.tensor(other), state)
+
+  defp lower(:parameter, [position], _out, state) do
+    id = elem(state.arguments, position)
+    {id, %{state | used: Map.put(state.used, id, true)}}
+  end
+
+  defp lower(:constant, [number], out, state) do
+    add(state, {:constant, Tensors.native_type(out), Tensors.encode(number, out.type)}, [])
+  end
+
+  defp lower(:tensor, [tensor], _out, state) do
+    add(
+      state,
+      {:constant, Tensors.native_type(tensor),
+       Typespec.to_bytes!(Nx.to_binary(tensor), Tensors.typespec(tensor))},
+      []
+    )
+  end
+
+  defp lower(:metadata, [inner, _metadata], out, state),
+    do: inner |> flat_values(state) |> shaped_like(out)
+
+  defp lower(:elem, [tuple, index], _out, state) do
+    {ids, state} = value(tuple, state)
+    {Enum.at(ids, index), state}
+  end
+
+  defp lower(:cond, [clauses, last], out, state),
+    do: clauses |> branches(last, state) |> shaped_like(out)
+
+  defp lower(:while, [initial, arguments, condition, body], out, state) do
+    {ids, state} = flat_values(initial, state)
+    {condition, state} = region(arguments, condition, state)
+    {body, state} = region(arguments, body, state)
+    state |> add({:while, condition, body}, ids, length(ids)) |> shaped_like(out)
+  end
+
+  defp lower(:reduce, [tensor, initial, options, fun], out, state) do
+    {:reduce, _, axes, keep?} = Op.new(:sum, [Tensors.typespec(tensor).shape], options)
+    fold(&{:fold, axes, keep?, &1}, [tensor, initial], fun, out, state)
+  end
+
+  defp lower(:window_reduce, [tensor, initial, dimensions, options, fun], out, state) do
+    window =
+      Op.window(Tensors.typespec(tensor).shape, [{:window_dimensions, dimensions} | options])
+
+    fold(&{:window_fold, window, &1}, [tensor, initial], fun, out, state)
+  end
+
+  defp lower(:block, [block, arguments, default, _fun], out, state) do
+    {ids, state} = values(Enum.take_while(arguments, &(not is_list(&1))), state)
+    block |> block(arguments, ids, default, state) |> shaped_like(out)
+  end
+
+  # Nx 0.13 calls it `:hook`, and may observe other tensors than the ones that it passes on.
+  defp lower(op, [passed, callback, _template, _ref], out, state) when op in [:io_call, :hook] do
+    case callback do
+      {:token_hook, observed, callback} -> observe(callback, observed, [passed], state)
+      callback -> observe(callback, passed, [], state)
+    end
+    |> shaped_like(out)
+  end
+
+  defp lower(:runtime_call, [input, fun, output, options], out, state) do
+    {ids, state} = flat_values(input, state)
+
+    {:call, fun, options, templates(input), output}
+    |> callback(ids, Composite.flatten_list([output]), state)
+    |> shaped_like(out)
+  end
+
+  defp lower(name, arguments, out, state) do
+    {op, operands} = Ops.translate(name, out, arguments)
+    {ids, state} = values(operands, state)
+    add(state, {:op, op, out.type}, ids)
+  end
+
+  defp shaped_like({ids, state}, %Tensor{type: {:tuple, _}}), do: {ids, state}
+  defp shaped_like({[id], state}, _tensor), do: {id, state}
+
+  defp branches([], last, state), do: flat_values(last, state)
+
+  defp branches([{condition, body} | others], last, state) do
+    {condition, state} = value(condition, state)
+    {then, state} = flat_values(body, state)
+    {otherwise, state} = branches(others, last, state)
+    add(state, {:if, {[], then}, {[], otherwise}}, [condition], length(then))
+  end
+
+  defp fold(
+         node,
+         operands,
+         %Tensor{data: %Expr{op: :fun, args: [arguments, body, _name]}},
+         out,
+         state
+       ) do
+    {ids, state} = values(operands, state)
+    {{parameters, results}, state} = region(arguments, body, state)
+    {result, state} = add(state, {:op, :as_type, out.type}, results)
+    add(state, node.({parameters, [result]}), ids)
+  end
+
+  defp block(%Effect{attributes: attributes}, _arguments, ids, default, state),
+    do: ordered(attributes, ids, [default], state)
+
+  defp block(block, arguments, ids, default, %{options: %{client: client}} = state) do
+    results = Composite.flatten_list([default])
+
+    case {CustomCall.call(block, default, arguments, client),
+          Ops.translate_block(block, arguments, client.platform)} do
+      {{:ok, %CustomCall.Spec{} = spec}, _} ->
+        custom_call(spec, ids, results, state)
+
+      {:skip, {op, _operands}} ->
+        state = if Plan.ambiguous?(block), do: %{state | wants_plan: 2}, else: state
+        add(state, {:op, op, Ops.block_type(block, results)}, ids, length(results))
+
+      {:skip, nil} ->
+        function(default, ids, state)
+
+      {other, _} ->
+        raise ArgumentError,
+              "EXLA.CustomCall.call/4 must return :skip or {:ok, spec}, got: #{inspect(other)}"
+    end
+  end
+
+  defp custom_call(spec, ids, results, state) do
+    {ids, state} =
+      case spec.operand_element_types do
+        :default ->
+          {ids, state}
+
+        types when length(types) == length(ids) ->
+          ids
+          |> Enum.zip(types)
+          |> Enum.map_reduce(state, fn {id, type}, state ->
+            add(state, {:op, :as_type, Nx.Type.normalize!(type)}, [id])
+          end)
+
+        other ->
+          raise ArgumentError,
+                ":operand_element_types must have #{length(ids)} types, got: #{inspect(other)}"
+      end
+
+    call(spec.call_target_name, spec.attributes, ids, results, false, state)
+  end
+
+  defp observe(callback, observed, also_passed, state) do
+    {name, default} =
+      case callback do
+        {:fn, fun} -> {nil, fun}
+        {:named, name, fun} -> {name, fun}
+      end
+
+    tensors = Composite.flatten_list([observed | also_passed])
+    {ids, state} = values(tensors, state)
+
+    {ids, state} =
+      if default || state.options.hooks[name],
+        do: callback({:observe, name, default, templates(observed)}, ids, tensors, state),
+        else: {ids, state}
+
+    {if(also_passed == [], do: ids, else: Enum.drop(ids, Composite.count(observed))), state}
+  end
+
+  defp callback(callback, ids, results, state) do
+    attributes = [
+      action: Atom.to_string(elem(callback, 0)),
+      index: Integer.to_string(length(state.callbacks))
+    ]
+
+    ordered(attributes, ids, results, %{state | callbacks: [callback | state.callbacks]})
+  end
+
+  defp ordered(attributes, ids, results, state) do
+    call("exla_ordered", attributes, ids, results, true, %{
+      state
+      | wants_plan: state.wants_plan + 1
+    })
+  end
+
+  defp call(target, attributes, ids, results, ordered?, state) do
+    attributes = Enum.map(attributes, fn {name, value} -> {to_string(name), value} end)
+    types = Enum.map(results, &Tensors.native_type(tensor(&1)))
+    add(state, {:custom_call, target, attributes, types, ordered?}, ids, length(types))
+  end
+
+  defp templates(container), do: Composite.traverse(container, &Tensors.template(tensor(&1)))
+
+  defp tensor(%Tensor{} = tensor), do: tensor
+  defp tensor(number), do: Expr.tensor(number)
+
+  defp add(state, node, operands) do
+    {id, nodes} = Nodes.add(state.nodes, node, operands)
+    {id, %{state | nodes: nodes}}
+  end
+
+  defp add(state, node, operands, count) do
+    {ids, nodes} = Nodes.add(state.nodes, node, operands, count)
+    {ids, %{state | nodes: nodes}}
+  end
+end

@@ -1,0 +1,136 @@
+defmodule EXLA.Defn.Terms do
+  @moduledoc false
+  # Walks over arbitrary terms, the insides of closures included.
+
+  alias Nx.Tensor
+
+  @new_fun_ext 112
+
+  @doc "Replaces each parameter with what a compiled program depends on. This runs on every call."
+  @spec signature(term) :: term
+  def signature(
+        %Tensor{
+          data: %{__struct__: Nx.Defn.Expr},
+          type: type,
+          shape: shape,
+          names: names,
+          vectorized_axes: axes
+        } = tensor
+      ) do
+    case tensor do
+      %{donatable?: true} -> {:donatable, type, shape, names, axes}
+      %{} -> {type, shape, names, axes}
+    end
+  end
+
+  def signature(%Tensor{} = kept), do: kept
+  def signature(%EXLA.Signal{pads: [_ | _]} = kept), do: kept
+  def signature([head | tail]), do: [signature(head) | signature(tail)]
+  def signature(tuple) when is_tuple(tuple), do: {signature(Tuple.to_list(tuple))}
+  def signature(map) when is_map(map), do: {:maps.keys(map), signature(:maps.values(map))}
+  def signature(other), do: other
+
+  @doc "Changes when the module of a `&Module.function/1` is recompiled, as a closure itself does."
+  @spec version(term) :: binary | nil
+  def version(fun) do
+    with true <- is_function(fun) || nil,
+         {:type, :external} <- :erlang.fun_info(fun, :type),
+         {:module, module} <- :erlang.fun_info(fun, :module),
+         true <- :erlang.module_loaded(module) || Code.ensure_loaded?(module) do
+      module.module_info(:md5)
+    else
+      _ -> nil
+    end
+  end
+
+  @doc "Identifies the code in a term, whatever data its closures hold."
+  @spec code(term) :: integer
+  def code(term) do
+    note = fn fun, env, seen -> {env, MapSet.put(seen, code_of(fun))} end
+    {_, seen} = walk(term, MapSet.new(), fn _, _ -> :descend end, note)
+    :erlang.phash2(seen, 4_294_967_296)
+  end
+
+  @doc """
+  Replaces the parts of `term` for which `replace` gives `{new, acc}` rather than `:descend`.
+  A closure whose variables change is rebuilt around them.
+  """
+  @spec map_reduce(term, acc, (term, acc -> {term, acc} | :descend)) :: {term, acc} when acc: term
+  def map_reduce(term, acc, replace), do: walk(term, acc, replace, &{with_env(&1, &2), &3})
+
+  @doc "Like `map_reduce/3`, but a changed closure becomes mere data, which is quicker and serves as a key."
+  @spec key_reduce(term, acc, (term, acc -> {term, acc} | :descend)) :: {term, acc} when acc: term
+  def key_reduce(term, acc, replace) do
+    walk(term, acc, replace, fn fun, env, acc ->
+      {if(env === env(fun), do: fun, else: {__MODULE__, code_of(fun), env}), acc}
+    end)
+  end
+
+  defp walk(term, acc, replace, rebuild) when is_map(term) or is_tuple(term) do
+    case replace.(term, acc) do
+      :descend when is_tuple(term) ->
+        {items, acc} = walk(Tuple.to_list(term), acc, replace, rebuild)
+        {List.to_tuple(items), acc}
+
+      # An expression shares its parts, so walking one as a tree could take for ever.
+      :descend when is_struct(term, Tensor) ->
+        {term, acc}
+
+      :descend ->
+        {keys, values} = term |> :maps.to_list() |> :lists.unzip()
+        {values, acc} = walk(values, acc, replace, rebuild)
+        {:maps.from_list(:lists.zip(keys, values)), acc}
+
+      replaced ->
+        replaced
+    end
+  end
+
+  defp walk([head | tail], acc, replace, rebuild) do
+    {head, acc} = walk(head, acc, replace, rebuild)
+    {tail, acc} = walk(tail, acc, replace, rebuild)
+    {[head | tail], acc}
+  end
+
+  defp walk(fun, acc, replace, rebuild) when is_function(fun) do
+    {env, acc} = walk(env(fun), acc, replace, rebuild)
+    rebuild.(fun, env, acc)
+  end
+
+  defp walk(other, acc, _replace, _rebuild), do: {other, acc}
+
+  defp env(fun), do: elem(:erlang.fun_info(fun, :env), 1)
+
+  defp code_of(fun),
+    do: for(item <- [:module, :name, :new_uniq], do: elem(:erlang.fun_info(fun, item), 1))
+
+  # In the external term format, a closure ends with its variables.
+  defp with_env(fun, env) do
+    if env === env(fun) do
+      fun
+    else
+      <<131, @new_fun_ext, _size::32, body::binary>> = :erlang.term_to_binary(fun)
+      <<fixed::binary-size(25), rest::binary>> = body
+      # The module, an index, a hash and a process come first.
+      variables = Enum.reduce(1..4, rest, fn _, bytes -> skip_term(bytes) end)
+      header = binary_part(rest, 0, byte_size(rest) - byte_size(variables))
+      body = IO.iodata_to_binary([fixed, header | Enum.map(env, &encode/1)])
+      :erlang.binary_to_term(<<131, @new_fun_ext, byte_size(body) + 4::32, body::binary>>)
+    end
+  end
+
+  defp skip_term(bytes) do
+    {_term, used} =
+      :erlang.binary_to_term(
+        <<131, binary_part(bytes, 0, min(byte_size(bytes), 2048))::binary>>,
+        [:used]
+      )
+
+    binary_part(bytes, used - 1, byte_size(bytes) - used + 1)
+  end
+
+  defp encode(term) do
+    <<131, bytes::binary>> = :erlang.term_to_binary(term)
+    bytes
+  end
+end

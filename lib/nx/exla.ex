@@ -1,0 +1,165 @@
+defmodule EXLA do
+  @moduledoc """
+  An `Nx.Defn` compiler on XLA. `EXLA.Backend` is its backend.
+
+      config :nx, default_backend: EXLA.Backend
+      config :nx, default_defn_options: [compiler: EXLA]
+
+  Or, for one function:
+
+      iex> softmax = EXLA.jit(fn x -> Nx.divide(Nx.exp(x), Nx.sum(Nx.exp(x))) end)
+      iex> Nx.to_list(softmax.(Nx.tensor([0.0, 0.0])))
+      [0.5, 0.5]
+
+  A function may capture tensors that are on a device. They become hidden arguments, so other
+  tensors of the same shape need no new compilation.
+
+  ## Options
+
+    * `:client` - by default, `EXLA.Client.default_name/0`
+    * `:device_id` - by default, the device that the arguments are on
+    * `:precision` - of an accelerator's dot products: `:default`, `:high` or `:highest`
+    * `:cache` - `true` (the default) keeps the program in memory, and on disk if there is a
+      `config :exla, :cache_dir`. A path keeps it in that file. `false` compiles on every call
+    * `:hooks` - a map from the names of `io_call`s to functions
+    * `:debug` - logs whether the cache had the program, and how long each stage took
+    * `:lazy_transfers` and `:run_options` - accepted, with no effect
+
+  [The compiler](compiler.md) covers captures, callbacks, donation, caches, sharding and telemetry.
+  """
+
+  @behaviour Nx.Defn.Compiler
+
+  alias EXLA.Defn.{Options, Sharding}
+  alias EXLA.{Client, Defn, Executable}
+
+  @doc "`Nx.Defn.jit/2` with this compiler."
+  @spec jit(function, keyword) :: function
+  def jit(fun, options \\ []), do: Nx.Defn.jit(fun, with_compiler(options))
+
+  @doc """
+  `Nx.Defn.jit_apply/3` with this compiler.
+
+      iex> Nx.to_number(EXLA.jit_apply(&Nx.add/2, [1, 2]))
+      3
+  """
+  @spec jit_apply(function, list, keyword) :: term
+  def jit_apply(fun, arguments, options \\ []),
+    do: Nx.Defn.jit_apply(fun, arguments, with_compiler(options))
+
+  @doc """
+  Compiles `fun` now, for arguments like `templates`. The result may be sent to other nodes.
+
+      iex> double = EXLA.compile(&Nx.multiply(&1, 2), [Nx.template({2}, :s32)])
+      iex> Nx.to_list(double.(Nx.tensor([1, 2])))
+      [2, 4]
+  """
+  @spec compile(function, list, keyword) :: function
+  def compile(fun, templates, options \\ []),
+    do: Nx.Defn.compile(fun, templates, with_compiler(options))
+
+  @doc """
+  Whether the memory cache has `fun` for these arguments or templates, and options.
+
+      iex> fun = &Nx.subtract(&1, 41)
+      iex> EXLA.cached?(fun, [Nx.template({}, :s32)])
+      false
+      iex> EXLA.jit_apply(fun, [42])
+      iex> EXLA.cached?(fun, [Nx.template({}, :s32)])
+      true
+  """
+  @spec cached?(function, list, keyword) :: boolean
+  def cached?(fun, arguments, options \\ []),
+    do: Defn.intercept(fun, arguments, options, &Defn.cached?/4)
+
+  @doc """
+  Lowers `fun` to StableHLO without compiling it. It returns a map of:
+
+    * `:mlir_module` - the text
+    * `:used_inputs` - the positions, among all tensors of the arguments, that `main` takes.
+      Captured tensors follow the arguments
+    * `:output_container` - the result, with templates for tensors
+
+  ## Examples
+
+      iex> EXLA.to_mlir_module(&Nx.sin/1, [Nx.template({2}, :f32)]).mlir_module =~ "stablehlo.sine"
+      true
+  """
+  @spec to_mlir_module(function, list, keyword) :: %{
+          mlir_module: String.t(),
+          used_inputs: MapSet.t(),
+          output_container: term
+        }
+  def to_mlir_module(fun, arguments, options \\ []),
+    do: Defn.intercept(fun, arguments, options, &Defn.to_mlir_module/4)
+
+  @doc """
+  Splits `fun` over the devices of an `Nx.Mesh`, with XLA's SPMD partitioner.
+
+  The function that it returns takes a list of arguments for each device, and gives a result for
+  each. `fun` itself sees whole tensors.
+
+  `:input_shardings` has a map for each tensor of the arguments, from an axis (or its name) to the
+  mesh axes that split it. An axis that is left out is whole on every device. XLA chooses how the
+  results are split.
+
+      iex> mesh = %Nx.Mesh{name: "pair", shape: {2}}
+      iex> total = EXLA.shard_jit(&Nx.sum/1, mesh, input_shardings: [%{0 => [0]}], client: :host)
+      iex> Enum.map(total.([[Nx.tensor([1, 2])], [Nx.tensor([3, 4])]]), &Nx.to_number/1)
+      [10, 10]
+  """
+  @spec shard_jit(function, Nx.Mesh.t(), keyword) :: ([list] -> list)
+  def shard_jit(fun, mesh, options \\ []),
+    do: Nx.Defn.shard_jit(fun, mesh, with_compiler(options))
+
+  @doc """
+  Compiles a file of StableHLO text, as JAX exports it, into a function on tensors.
+
+  The function takes one tensor for each parameter of `main`, with `u8` for truth values. It
+  returns a tensor, or a tuple if there are several. The options are those of
+  `EXLA.Executable.compile/2`.
+  """
+  @spec load_stablehlo!(Path.t(), keyword) :: function
+  def load_stablehlo!(path, options \\ []) do
+    text = File.read!(path)
+
+    try do
+      text |> Executable.compile(options) |> EXLA.Exported.to_function()
+    rescue
+      error in ArgumentError -> reraise ArgumentError, "#{path}: #{error.message}", __STACKTRACE__
+    end
+  end
+
+  defp with_compiler(options), do: Keyword.put(options, :compiler, __MODULE__)
+
+  @impl true
+  def __jit__(key, vars, fun, argument_lists, options),
+    do: __compile__(key, vars, fun, options).(argument_lists)
+
+  @impl true
+  def __compile__(key, vars, fun, options),
+    do: Defn.compile(key, vars, fun, Options.new!(options))
+
+  @impl true
+  def __shard_jit__(key, mesh, vars, fun, argument_lists, options) do
+    {shardings, options} = Keyword.pop(options, :input_shardings)
+    options = Options.new!(options)
+
+    {whole, sharding} =
+      Sharding.unshard(vars, mesh, shardings, options.client, length(argument_lists))
+
+    Defn.compile(key, whole, fun, %{options | sharding: sharding}).(argument_lists)
+  end
+
+  @impl true
+  def __partitions_options__(options) do
+    %{client: %Client{device_count: count}} = Options.new!(options)
+    for device_id <- 0..(count - 1), do: Keyword.put(options, :device_id, device_id)
+  end
+
+  @impl true
+  def __to_backend__(options) do
+    %{client: client, device_id: device_id} = Options.new!(options)
+    {EXLA.Backend, client: client.name, device_id: device_id || client.default_device_id}
+  end
+end

@@ -1,0 +1,111 @@
+defmodule EXLA.Shared.Structure do
+  @moduledoc false
+  # A container without its tensors, as bytes: the names of its atoms, and then the term in Erlang's
+  # external format. The list lets a reader count the atoms that it would create before it creates
+  # any, and then decode the term in safe mode. `docs/formats.md` specifies it.
+
+  alias EXLA.Defn.Terms
+
+  @marker :"$exla_tensor"
+  @max_atoms 16_384
+
+  @doc "What stands for tensor number `index`."
+  @spec placeholder(non_neg_integer, Nx.Tensor.t()) :: tuple
+  def placeholder(index, template),
+    do: {@marker, index, template.names, Keyword.keys(template.vectorized_axes)}
+
+  @spec encode(term) :: binary
+  def encode(skeleton) do
+    atoms = skeleton |> atoms(MapSet.new()) |> Enum.sort()
+
+    if length(atoms) > @max_atoms do
+      raise ArgumentError,
+            "a shared container may hold at most #{@max_atoms} different atoms, got #{length(atoms)}"
+    end
+
+    names =
+      for atom <- atoms, name = Atom.to_string(atom), do: [<<byte_size(name)::16-little>>, name]
+
+    IO.iodata_to_binary([
+      <<length(atoms)::32-little>>,
+      names,
+      :erlang.term_to_binary(skeleton, minor_version: 2)
+    ])
+  end
+
+  @doc "Rebuilds the container around `tensors`."
+  @spec decode!(binary, [Nx.Tensor.t()]) :: term
+  def decode!(bytes, tensors) do
+    <<count::32-little, rest::binary>> = bytes
+    true = count <= @max_atoms
+
+    {names, term} =
+      Enum.map_reduce(1..count//1, rest, fn _,
+                                            <<size::16-little, name::binary-size(size),
+                                              rest::binary>> ->
+        {name, rest}
+      end)
+
+    names |> Enum.reject(&exists?/1) |> create!()
+    # A compressed term could expand without bound.
+    <<131, tag, _::binary>> = term
+    true = tag != 80
+
+    term
+    |> :erlang.binary_to_term([:safe])
+    |> Terms.map_reduce(List.to_tuple(tensors), &put_tensor/2)
+    |> elem(0)
+  rescue
+    _ in [MatchError, FunctionClauseError, ArgumentError, SystemLimitError] ->
+      reraise EXLA.Error,
+              [
+                reason: :invalid_segment,
+                message:
+                  "the container's structure is malformed, or holds a function whose module this node has not loaded"
+              ],
+              __STACKTRACE__
+  end
+
+  defp put_tensor({@marker, index, names, vectorized}, tensors) do
+    tensor = tensors |> elem(index) |> Nx.vectorize(vectorized) |> Nx.rename(names)
+    {tensor, tensors}
+  end
+
+  defp put_tensor(_other, _tensors), do: :descend
+
+  defp exists?(name) do
+    is_atom(String.to_existing_atom(name))
+  rescue
+    ArgumentError -> false
+  end
+
+  # However many containers are opened, they cannot fill the atom table.
+  defp create!(names) do
+    if names != [] and
+         :erlang.system_info(:atom_count) + length(names) >
+           div(:erlang.system_info(:atom_limit), 2) do
+      raise EXLA.Error,
+        reason: :limit,
+        message: "the container needs #{length(names)} new atoms, and the atom table is half full"
+    end
+
+    Enum.map(names, &String.to_atom/1)
+  end
+
+  defp atoms(atom, found) when is_atom(atom), do: MapSet.put(found, atom)
+  defp atoms([head | tail], found), do: atoms(tail, atoms(head, found))
+  defp atoms(tuple, found) when is_tuple(tuple), do: atoms(Tuple.to_list(tuple), found)
+  defp atoms(map, found) when is_map(map), do: atoms(:maps.to_list(map), found)
+
+  defp atoms(id, found) when is_pid(id) or is_reference(id) or is_port(id),
+    do: atoms(node(id), found)
+
+  defp atoms(fun, found) when is_function(fun),
+    do:
+      atoms(
+        Enum.map([:module, :name, :env], &elem(Function.info(fun, &1), 1)),
+        atoms(node(), found)
+      )
+
+  defp atoms(_other, found), do: found
+end

@@ -1,0 +1,108 @@
+defmodule Mix.Tasks.Compile.ExlaNative do
+  @moduledoc false
+  # Fills priv with the NIF, the probe and the plugins, so that a release needs nothing else.
+
+  use Mix.Task.Compiler
+
+  alias EXLA.Build.Wheels
+
+  @root Path.expand("..", __DIR__)
+
+  @impl true
+  def run(_arguments) do
+    Mix.ensure_application!(:crypto)
+    priv = Path.join(Mix.Project.app_path(), "priv")
+    File.mkdir_p!(priv)
+
+    install_plugins(priv)
+    built = native_directory()
+    library = if :os.type() == {:unix, :darwin}, do: "libexla_nif.dylib", else: "libexla_nif.so"
+    install(Path.join(built, library), Path.join(priv, "libexla_nif.so"))
+    install(Path.join(built, "exla_probe"), Path.join(priv, "exla_probe"))
+    {:noop, []}
+  end
+
+  defp native_directory do
+    prebuilt = Path.join(@root, "prebuilt")
+    if File.dir?(prebuilt), do: prebuilt, else: build()
+  end
+
+  defp build do
+    cargo =
+      System.find_executable("cargo") ||
+        Mix.raise(
+          "EXLA is built with Cargo, which is not on the PATH. Install Rust from https://rustup.rs, or use the tarball from `make dist`, which needs none"
+        )
+
+    target = Path.expand(System.get_env("CARGO_TARGET_DIR") || Path.join(@root, "native/target"))
+    release = Path.join(target, "release")
+    first? = not File.exists?(Path.join(release, "exla_probe"))
+    if first?, do: Mix.shell().info("Building EXLA's native code, which takes a few minutes")
+
+    arguments =
+      ~w(build --release --locked --target-dir) ++
+        [target | if(first?, do: [], else: ["--quiet"])]
+
+    case System.cmd(cargo, arguments, cd: Path.join(@root, "native")) do
+      {_, 0} -> release
+      _ -> Mix.raise("Cargo could not build EXLA's native code; see its messages above")
+    end
+  end
+
+  defp install_plugins(priv) do
+    if plugin = cpu_plugin(), do: install(plugin, Path.join(priv, "xla_cpu_pjrt.so"))
+
+    case System.get_env("XLA_TARGET", "cpu") do
+      "cpu" -> :ok
+      "cuda" <> major = target when major in ["12", "13"] -> install_cuda(target, priv)
+      other -> Mix.raise("XLA_TARGET must be cpu, cuda12 or cuda13, got: #{inspect(other)}")
+    end
+  end
+
+  defp cpu_plugin do
+    cond do
+      path = System.get_env("EXLA_CPU_PLUGIN") ->
+        if File.regular?(path),
+          do: path,
+          else: Mix.raise("EXLA_CPU_PLUGIN is #{path}, which is not a file")
+
+      Wheels.available?("cpu") ->
+        Path.join(Wheels.install!("cpu"), "xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so")
+
+      true ->
+        Mix.shell().error(
+          "No XLA plugin is published for #{:erlang.system_info(:system_architecture)}. Set EXLA_CPU_PLUGIN to a PJRT CPU plugin that you built"
+        )
+
+        nil
+    end
+  end
+
+  defp install_cuda(target, priv) do
+    Wheels.available?(target) || Mix.raise("no #{target} plugin is pinned for this machine")
+    {source, cuda} = {Wheels.install!(target), Path.join(priv, "cuda")}
+    unless File.dir?(Path.join(cuda, "jax_plugins/xla_#{target}")), do: File.rm_rf!(cuda)
+
+    for path <- Path.wildcard(Path.join(source, "{jax_plugins,nvidia}/**")),
+        File.regular?(path) do
+      install(path, Path.join(cuda, Path.relative_to(path, source)))
+    end
+  end
+
+  # The file is replaced, never rewritten, since a running VM may have it mapped.
+  defp install(source, target) do
+    stamp = &with({:ok, stat} <- File.stat(&1), do: {stat.size, stat.mtime})
+
+    if stamp.(source) != stamp.(target) do
+      staged = "#{target}.#{System.pid()}"
+      File.mkdir_p!(Path.dirname(target))
+
+      if File.lstat!(source).type == :symlink or File.ln(source, staged) != :ok do
+        File.cp!(source, staged)
+        File.write_stat!(staged, %{File.stat!(staged) | mtime: File.stat!(source).mtime})
+      end
+
+      File.rename!(staged, target)
+    end
+  end
+end

@@ -1,0 +1,225 @@
+//! A program as a flat list of nodes, checked as it is built.
+
+use std::ops::Range;
+
+use crate::infer::{reduced, windowed};
+use crate::limits::MAX_NODES;
+use crate::{Dims, ElementType, Error, Op, Result, TensorType, Window, infer};
+
+/// Values are numbered in the order in which nodes define them.
+pub type ValueId = usize;
+
+/// A function. Its body is whatever nodes its results need and no enclosing function does.
+#[derive(Clone, Debug, Default)]
+pub struct Region {
+    pub parameters: Vec<ValueId>,
+    pub results: Vec<ValueId>,
+}
+
+/// An entry of a custom call's configuration.
+#[derive(Clone, Debug)]
+pub enum Attribute {
+    Bool(bool),
+    Int(i128, ElementType),
+    F32(f32),
+    F64(f64),
+    String(Vec<u8>),
+}
+
+#[derive(Clone, Debug)]
+pub struct CustomCall {
+    pub target: String,
+    pub attributes: Vec<(String, Attribute)>,
+    pub results: Vec<TensorType>,
+    /// An ordered call always runs, after the ordered calls before it. Its handler gets the run's
+    /// id, a `u64`, as an extra first argument and must return it as an extra first result.
+    pub ordered: bool,
+}
+
+#[derive(Clone, Debug)]
+pub enum Node {
+    Parameter(TensorType),
+    /// Row-major data, or a single element that fills the tensor.
+    Constant(TensorType, Vec<u8>),
+    Op(Op, Option<ElementType>),
+    /// Operand: a scalar, which chooses the first region unless it is zero.
+    If([Region; 2]),
+    /// Operands: the initial state. Regions: the condition and the body, which both take the state.
+    While([Region; 2]),
+    /// Operands: tensor, scalar initial value. The region takes an element and the accumulator.
+    Fold {
+        axes: Dims,
+        keep_axes: bool,
+        reducer: Region,
+    },
+    WindowFold {
+        window: Window,
+        reducer: Region,
+    },
+    CustomCall(CustomCall),
+}
+
+impl Node {
+    pub(crate) fn regions(&self) -> &[Region] {
+        match self {
+            Self::If(regions) | Self::While(regions) => regions,
+            Self::Fold { reducer, .. } | Self::WindowFold { reducer, .. } => {
+                std::slice::from_ref(reducer)
+            }
+            _ => &[],
+        }
+    }
+
+    pub(crate) fn is_fold(&self) -> bool {
+        matches!(self, Self::Fold { .. } | Self::WindowFold { .. })
+    }
+
+    pub(crate) fn is_ordered(&self) -> bool {
+        matches!(self, Self::CustomCall(call) if call.ordered)
+    }
+}
+
+pub(crate) struct Entry {
+    pub node: Node,
+    pub operands: Vec<ValueId>,
+    pub values: Range<ValueId>,
+}
+
+#[derive(Default)]
+pub struct Graph {
+    pub(crate) entries: Vec<Entry>,
+    pub(crate) types: Vec<TensorType>,
+    /// For each value, the entry that defines it.
+    pub(crate) definitions: Vec<usize>,
+}
+
+impl Graph {
+    /// A graph of one op, with a parameter for each operand.
+    pub fn of_op(
+        op: Op,
+        operands: &[TensorType],
+        element: Option<ElementType>,
+    ) -> Result<(Self, Region)> {
+        let mut graph = Self::default();
+        for ty in operands {
+            graph.push(Node::Parameter(ty.clone()), Vec::new())?;
+        }
+        let parameters: Vec<_> = (0..operands.len()).collect();
+        let results = graph.push(Node::Op(op, element), parameters.clone())?.collect();
+        Ok((graph, Region { parameters, results }))
+    }
+
+    /// Checks a node and adds it. Returns the values that it defines.
+    pub fn push(&mut self, node: Node, operands: Vec<ValueId>) -> Result<Range<ValueId>> {
+        if self.entries.len() >= MAX_NODES {
+            return Err(Error::TooManyNodes);
+        }
+        let types = self.check(&node, &operands)?;
+        let values = self.types.len()..self.types.len() + types.len();
+        self.definitions.resize(values.end, self.entries.len());
+        self.types.extend(types);
+        self.entries.push(Entry { node, operands, values: values.clone() });
+        Ok(values)
+    }
+
+    pub fn types_of(&self, values: &[ValueId]) -> Result<Vec<TensorType>> {
+        Ok(self.borrow_types(values)?.into_iter().cloned().collect())
+    }
+
+    fn borrow_types(&self, values: &[ValueId]) -> Result<Vec<&TensorType>> {
+        values.iter().map(|&id| self.types.get(id).ok_or(Error::UnknownValue(id))).collect()
+    }
+
+    fn check(&self, node: &Node, operands: &[ValueId]) -> Result<Vec<TensorType>> {
+        let types = self.borrow_types(operands)?;
+        let invalid = |op, cause: &str| Error::Invalid {
+            op,
+            operands: types.iter().take(8).map(|&ty| ty.clone()).collect(),
+            cause: cause.into(),
+        };
+        let is_scalar = |types: &[&TensorType]| matches!(types, [ty] if ty.rank() == 0);
+        match node {
+            Node::Parameter(_) | Node::Constant(..) if !operands.is_empty() => {
+                Err(invalid("parameter or constant", "it takes no operands"))
+            }
+            Node::Parameter(ty) => Ok(vec![ty.clone()]),
+            Node::Constant(ty, bytes) => {
+                let sizes = [ty.byte_size(), ty.element().bits().div_ceil(8)];
+                let error = || Error::ByteSize { ty: ty.clone(), actual: bytes.len() };
+                (sizes.contains(&bytes.len()) && ty.count() > 0)
+                    .then(|| vec![ty.clone()])
+                    .ok_or_else(error)
+            }
+            Node::Op(op, element) => Ok(infer(op, &types, *element)?.into_vec()),
+            Node::If([then, otherwise]) => {
+                if !is_scalar(&types) {
+                    return Err(invalid("branch", "the condition must be one scalar"));
+                }
+                let results = self.types_of(&then.results)?;
+                self.expect("a branch's parameters", &[], &then.parameters)?;
+                self.expect("a branch's parameters", &[], &otherwise.parameters)?;
+                self.expect("the other branch's results", &results, &otherwise.results)?;
+                Ok(results)
+            }
+            Node::While([condition, body]) => {
+                let state = self.types_of(operands)?;
+                if !is_scalar(&self.borrow_types(&condition.results)?) {
+                    return Err(invalid("loop", "the condition must give one scalar"));
+                }
+                self.expect("the condition's parameters", &state, &condition.parameters)?;
+                self.expect("the loop's parameters", &state, &body.parameters)?;
+                self.expect("the loop's results", &state, &body.results)?;
+                Ok(state)
+            }
+            Node::Fold { reducer, .. } | Node::WindowFold { reducer, .. } => {
+                let result = self.borrow_types(&reducer.results)?;
+                if types.len() != 2
+                    || types[0].count() == 0
+                    || !is_scalar(&types[1..])
+                    || !is_scalar(&result)
+                {
+                    return Err(invalid(
+                        "reduce",
+                        "it takes a tensor and a scalar, and a reducer of scalars",
+                    ));
+                }
+                let scalar = result[0].clone();
+                let element = scalar.element();
+                self.expect(
+                    "the reducer's parameters",
+                    &[scalar.clone(), scalar],
+                    &reducer.parameters,
+                )?;
+                let dims = match node {
+                    Node::Fold { axes, keep_axes, .. } => {
+                        reduced(types[0].dims(), axes, *keep_axes)
+                    }
+                    Node::WindowFold { window, .. } => windowed(types[0].dims(), window),
+                    _ => unreachable!(),
+                };
+                Ok(vec![TensorType::from_dims(
+                    element,
+                    dims.map_err(|cause| invalid("reduce", &cause))?,
+                )?])
+            }
+            Node::CustomCall(call) if call.results.is_empty() => {
+                Err(invalid("custom call", "it needs a result"))
+            }
+            Node::CustomCall(call) => Ok(call.results.clone()),
+        }
+    }
+
+    fn expect(
+        &self,
+        what: &'static str,
+        expected: &[TensorType],
+        values: &[ValueId],
+    ) -> Result<()> {
+        let actual = self.types_of(values)?;
+        if actual == expected {
+            Ok(())
+        } else {
+            Err(Error::Mismatch { what, expected: expected.into(), actual })
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! The layout of a segment: data from offset 0, then a description of it, then a footer.
+//! `docs/formats.md` specifies it.
+
+use exla_graph::{ElementType, TensorType};
+use prost::Message;
+
+use crate::{Error, Result};
+
+pub const VERSION: u32 = 1;
+pub const FOOTER_SIZE: usize = 24;
+/// Every tensor starts at a multiple of this, which suits both CPUs and GPUs.
+pub const ALIGNMENT: usize = 256;
+pub const MAX_DESCRIPTION: usize = 32 << 20;
+const MAGIC: &[u8; 8] = b"EXLASHM\0";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Tensor = 1,
+    Container = 2,
+    Signal = 3,
+    Barrier = 4,
+}
+
+impl Kind {
+    pub fn noun(self) -> &'static str {
+        match self {
+            Self::Tensor => "a tensor",
+            Self::Container => "a container",
+            Self::Signal => "a signal pad",
+            Self::Barrier => "a barrier",
+        }
+    }
+}
+
+/// What a segment holds, and where.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Layout {
+    pub kind: Kind,
+    /// Each tensor's offset and type.
+    pub tensors: Vec<(usize, TensorType)>,
+    /// How a container's tensors fit together. This crate does not read it.
+    pub structure: Vec<u8>,
+}
+
+#[derive(Message)]
+struct Description {
+    #[prost(uint32, tag = "1")]
+    kind: u32,
+    #[prost(message, repeated, tag = "2")]
+    tensors: Vec<Entry>,
+    #[prost(bytes, tag = "3")]
+    structure: Vec<u8>,
+}
+
+#[derive(Message)]
+struct Entry {
+    #[prost(uint64, tag = "1")]
+    offset: u64,
+    #[prost(string, tag = "2")]
+    element: String,
+    #[prost(uint64, repeated, tag = "3")]
+    dims: Vec<u64>,
+}
+
+impl Layout {
+    /// Places tensors one after another.
+    pub fn new(
+        kind: Kind,
+        types: impl IntoIterator<Item = TensorType>,
+        structure: Vec<u8>,
+    ) -> Self {
+        let mut next = 0usize;
+        let place = |ty: TensorType| {
+            let offset = next;
+            next = offset.saturating_add(ty.byte_size().next_multiple_of(ALIGNMENT));
+            (offset, ty)
+        };
+        Self { kind, tensors: types.into_iter().map(place).collect(), structure }
+    }
+
+    pub fn data_size(&self) -> usize {
+        self.tensors
+            .iter()
+            .map(|(offset, ty)| offset.saturating_add(ty.byte_size()))
+            .max()
+            .unwrap_or(0)
+    }
+
+    /// The description and the footer.
+    pub fn encode(&self) -> Vec<u8> {
+        let entry = |(offset, ty): &(usize, TensorType)| Entry {
+            offset: *offset as u64,
+            element: ty.element().name().into(),
+            dims: ty.dims().iter().map(|&dim| dim as u64).collect(),
+        };
+        let tensors = self.tensors.iter().map(entry).collect();
+        let description =
+            Description { kind: self.kind as u32, tensors, structure: self.structure.clone() }
+                .encode_to_vec();
+        let (length, checksum) = (description.len() as u64, crc32fast::hash(&description));
+        [
+            &description[..],
+            &length.to_le_bytes(),
+            &checksum.to_le_bytes(),
+            &VERSION.to_le_bytes(),
+            MAGIC,
+        ]
+        .concat()
+    }
+
+    /// Reads the layout of a segment of `size` bytes. `read` fills a buffer from an offset.
+    pub fn decode(
+        name: &str,
+        size: usize,
+        read: impl Fn(&mut [u8], usize) -> bool,
+    ) -> Result<Self> {
+        let malformed = |cause| Error::Malformed { name: name.into(), cause };
+        let mut footer = [0; FOOTER_SIZE];
+        let end = size
+            .checked_sub(FOOTER_SIZE)
+            .filter(|&end| read(&mut footer, end) && footer.ends_with(MAGIC));
+        let end =
+            end.ok_or_else(|| malformed("it has no footer, so it may have been cut short"))?;
+        let field = |range: std::ops::Range<usize>| {
+            footer[range].iter().rfold(0, |value, &byte| value << 8 | usize::from(byte))
+        };
+        let (length, checksum, version) = (field(0..8), field(8..12) as u32, field(12..16) as u32);
+        if version != VERSION {
+            return Err(Error::Version { name: name.into(), version });
+        }
+
+        let data_size = end.checked_sub(length).filter(|_| length <= MAX_DESCRIPTION);
+        let data_size = data_size.ok_or_else(|| malformed("its description is too long"))?;
+        let mut bytes = vec![0; length];
+        if !read(&mut bytes, data_size) || crc32fast::hash(&bytes) != checksum {
+            return Err(malformed("its description does not match its checksum"));
+        }
+        let description = Description::decode(&bytes[..])
+            .map_err(|_| malformed("its description cannot be read"))?;
+        let kinds = [Kind::Tensor, Kind::Container, Kind::Signal, Kind::Barrier];
+        let kind = kinds.into_iter().find(|&kind| kind as u32 == description.kind);
+        let tensor = |entry: Entry| {
+            let ty = TensorType::new(
+                ElementType::from_name(&entry.element)?,
+                entry.dims.iter().map(|&dim| dim as usize),
+            );
+            Some((entry.offset as usize, ty.ok()?))
+                .filter(|(offset, _)| offset.is_multiple_of(ALIGNMENT))
+        };
+        let tensors = description.tensors.into_iter().map(tensor).collect::<Option<_>>();
+        let layout = Self {
+            kind: kind.ok_or_else(|| malformed("it holds an unknown kind of data"))?,
+            tensors: tensors.ok_or_else(|| malformed("a tensor has an invalid type or offset"))?,
+            structure: description.structure,
+        };
+        if layout.data_size() > data_size {
+            return Err(Error::Short {
+                name: name.into(),
+                needed: layout.data_size(),
+                actual: data_size,
+            });
+        }
+        Ok(layout)
+    }
+}

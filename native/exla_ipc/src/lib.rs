@@ -1,0 +1,26 @@
+//! Memory and signals shared between processes on one host.
+//!
+//! Nothing here relies on a process getting to clean up. Whatever says "I am alive" is a lock that
+//! the kernel releases, and whoever comes next removes what the dead left behind.
+
+mod barrier;
+mod error;
+pub mod format;
+mod mapping;
+mod named;
+mod owner;
+mod pad;
+mod platform;
+pub mod protocol;
+mod segment;
+mod watcher;
+
+pub use barrier::{Barrier, Member, Round};
+pub use error::{Error, Result};
+pub use mapping::Mapping;
+pub use named::Hold;
+pub use owner::{Name, process_token, remove_own, sweep};
+pub use pad::Pad;
+pub use platform::{is_readable, space};
+pub use segment::Segment;
+pub use watcher::{Board, Watch};

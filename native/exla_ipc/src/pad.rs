@@ -1,0 +1,69 @@
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Acquire;
+use std::time::Duration;
+
+use exla_graph::ElementType::U32;
+use exla_graph::TensorType;
+
+use crate::format::{Kind, Layout};
+use crate::protocol::{self, Change, Condition};
+use crate::{Board, Error, Result, Segment, Watch};
+
+/// An array of 32-bit slots that processes signal each other through. Slots are given by their
+/// row-major position, which must be in range.
+#[derive(Clone)]
+pub struct Pad(pub Arc<Board>);
+
+/// Checks that a segment is writable and holds `count` tensors of words, the last one a scalar.
+pub(crate) fn check_board(name: &str, segment: &Segment, count: usize) -> Result<()> {
+    let tensors = &segment.layout.tensors;
+    let words = tensors.iter().all(|(_, ty)| ty.element() == U32 && ty.count() > 0);
+    if tensors.len() != count || !words {
+        return Err(Error::Malformed { name: name.into(), cause: "its slots are not as expected" });
+    }
+    segment.mapping.is_writable().then_some(()).ok_or_else(|| Error::Forbidden(name.into()))
+}
+
+impl Pad {
+    pub fn new(dims: &[usize]) -> Result<Self> {
+        let slots = TensorType::new(U32, dims.iter().copied())?;
+        let segment = Segment::create(
+            Layout::new(Kind::Signal, [slots, TensorType::scalar(U32)], Vec::new()),
+            0o600,
+        )?;
+        check_board("(new)", &segment, 2).map(|()| Self(Board::new(segment)))
+    }
+
+    pub fn open(name: &str) -> Result<Self> {
+        let segment = Segment::open(name, Kind::Signal)?;
+        check_board(name, &segment, 2).map(|()| Self(Board::new(segment)))
+    }
+
+    pub fn slots(&self) -> &TensorType {
+        &self.0.segment.layout.tensors[0].1
+    }
+
+    pub fn read(&self) -> Vec<u32> {
+        self.0.words(0).iter().map(|slot| slot.load(Acquire)).collect()
+    }
+
+    /// Makes the change if the condition holds now, and gives the value found if it did.
+    pub fn attempt(&self, slot: usize, condition: Condition, change: Change) -> Option<u32> {
+        protocol::attempt(&self.0.words(0)[slot], &self.0.bell(), condition, change)
+    }
+
+    /// Blocks until the condition may hold, or for `timeout`.
+    pub fn sleep(&self, slot: usize, condition: Condition, timeout: Duration) {
+        self.0.sleep_unless(timeout, || condition.holds(self.0.words(0)[slot].load(Acquire)));
+    }
+
+    /// Calls `notify` from another thread when the condition holds. Gives `None` if it already does.
+    pub fn watch(
+        &self,
+        slot: usize,
+        condition: Condition,
+        notify: impl FnOnce() + Send + 'static,
+    ) -> Result<Option<Watch>> {
+        self.0.watch(move |board| condition.holds(board.words(0)[slot].load(Acquire)), notify)
+    }
+}

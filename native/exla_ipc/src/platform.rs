@@ -1,0 +1,92 @@
+//! Everything that is particular to Linux.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicU32;
+use std::time::Duration;
+
+use rustix::thread::futex;
+
+/// Where POSIX shared memory appears as files, which can then be listed and linked.
+pub const SHM_DIRECTORY: &str = "/dev/shm";
+
+pub fn shm_path(name: &str) -> PathBuf {
+    Path::new(SHM_DIRECTORY).join(name.trim_start_matches('/'))
+}
+
+/// The free and the total bytes of shared memory, unless it has no limit.
+pub fn space() -> Option<(u64, u64)> {
+    let stat = rustix::fs::statvfs(SHM_DIRECTORY).ok().filter(|stat| stat.f_blocks > 0)?;
+    Some((stat.f_bavail * stat.f_frsize, stat.f_blocks * stat.f_frsize))
+}
+
+/// Sets a file's size and gives it every page now. A page that is missing later means SIGBUS.
+pub fn reserve(file: &File, size: usize) -> io::Result<()> {
+    let reserve =
+        || rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, size as u64);
+    Ok(rustix::io::retry_on_intr(reserve)?)
+}
+
+/// Whether reading the range would succeed, found by having the kernel read a byte of each page.
+pub fn is_readable(address: usize, len: usize) -> bool {
+    let page = rustix::param::page_size();
+    let Some(end) = address.checked_add(len) else { return false };
+    let Ok((mut reader, writer)) = io::pipe() else { return false };
+    let mut pages = (address / page..end.div_ceil(page)).map(|index| (index * page).max(address));
+    loop {
+        let byte_at = |start: usize| libc::iovec { iov_base: start as *mut _, iov_len: 1 };
+        let batch: Vec<_> = pages.by_ref().take(1024).map(byte_at).collect();
+        if batch.is_empty() {
+            return true;
+        }
+        // SAFETY: the kernel checks the addresses, and reports a bad one instead of faulting.
+        let written =
+            unsafe { libc::writev(writer.as_raw_fd(), batch.as_ptr(), batch.len() as i32) };
+        if written != batch.len() as isize
+            || io::Read::read_exact(&mut reader, &mut [0; 1024][..batch.len()]).is_err()
+        {
+            return false;
+        }
+    }
+}
+
+/// Sleeps while `word` holds `expected`, for at most `timeout`. It may wake for no reason.
+pub fn sleep_on(word: &AtomicU32, expected: u32, timeout: Duration) {
+    let timeout =
+        futex::Timespec { tv_sec: timeout.as_secs() as _, tv_nsec: timeout.subsec_nanos().into() };
+    let _ = futex::wait(word, futex::Flags::empty(), expected, Some(&timeout));
+}
+
+pub fn wake_all(word: &AtomicU32) {
+    let _ = futex::wake(word, futex::Flags::empty(), i32::MAX as u32);
+}
+
+/// Runs a command on the lock of one byte. These locks belong to an open file, not to a process.
+fn byte_lock(file: &File, command: i32, kind: i32, byte: usize) -> io::Result<i32> {
+    let mut lock = libc::flock {
+        l_type: kind as _,
+        l_whence: libc::SEEK_SET as _,
+        l_start: byte as _,
+        l_len: 1,
+        l_pid: 0,
+    };
+    // SAFETY: the descriptor is open, and these commands take a `flock`.
+    match unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut lock) } {
+        0 => Ok(lock.l_type.into()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+pub fn try_lock_byte(file: &File, byte: usize) -> bool {
+    byte_lock(file, libc::F_OFD_SETLK, libc::F_WRLCK, byte).is_ok()
+}
+
+pub fn unlock_byte(file: &File, byte: usize) {
+    let _ = byte_lock(file, libc::F_OFD_SETLK, libc::F_UNLCK, byte);
+}
+
+pub fn is_byte_locked_elsewhere(file: &File, byte: usize) -> bool {
+    !matches!(byte_lock(file, libc::F_OFD_GETLK, libc::F_WRLCK, byte), Ok(libc::F_UNLCK))
+}

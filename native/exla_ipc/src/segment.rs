@@ -1,0 +1,219 @@
+use std::fs::{self, File, Permissions};
+use std::io::ErrorKind;
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use exla_graph::TensorType;
+use parking_lot::Mutex;
+
+use crate::error::failed_to;
+use crate::format::{Kind, Layout, MAX_DESCRIPTION};
+use crate::owner::PREFIX;
+use crate::platform::{self, shm_path};
+use crate::{Error, Hold, Mapping, Name, Result};
+
+/// A mapped piece of shared memory. It stays valid whatever happens to its names or its maker.
+pub struct Segment {
+    pub mapping: Mapping,
+    pub layout: Layout,
+    /// The permission bits.
+    pub mode: u32,
+    /// A path at which it was found, and the inode that must still be there to link to it.
+    origin: (PathBuf, u64),
+    /// The name under which this process made it, if it did.
+    own_name: Option<Name>,
+    pub(crate) hold: Mutex<Option<Hold>>,
+}
+
+impl Segment {
+    /// Makes a segment of zeros, with all of its memory reserved.
+    pub fn create(layout: Layout, mode: u32) -> Result<Self> {
+        Self::create_with(layout, mode, &[])
+    }
+
+    /// Like [`Self::create`], but it starts with `data`.
+    pub fn create_with(layout: Layout, mode: u32, data: &[u8]) -> Result<Self> {
+        let (trailer, data_size) = (layout.encode(), layout.data_size());
+        assert!(data.len() <= data_size);
+        if trailer.len() > MAX_DESCRIPTION {
+            return Err(Error::Malformed {
+                name: "(new)".into(),
+                cause: "its description would exceed 32 MiB",
+            });
+        }
+        let size = data_size.saturating_add(trailer.len());
+        let full = || Error::Full {
+            needed: size,
+            available: platform::space().map_or(0, |(free, _)| free),
+        };
+        if platform::space().is_some_and(|(free, _)| free < size as u64) {
+            // Dead processes may be holding the room.
+            crate::sweep();
+            platform::space().filter(|&(free, _)| free >= size as u64).ok_or_else(full)?;
+        }
+
+        let (name, file) = Name::create(|path| {
+            File::options().read(true).write(true).create_new(true).mode(0o600).open(path)
+        })?;
+        platform::reserve(&file, size).map_err(|error| match error.kind() {
+            ErrorKind::StorageFull | ErrorKind::OutOfMemory | ErrorKind::QuotaExceeded => full(),
+            _ => failed_to("reserve")(error),
+        })?;
+        // Writing through the descriptor spares a page fault for every page.
+        file.write_all_at(data, 0)
+            .and_then(|()| file.write_all_at(&trailer, data_size as u64))
+            .map_err(failed_to("write"))?;
+        file.set_permissions(Permissions::from_mode(mode)).map_err(failed_to("protect"))?;
+        let origin =
+            (shm_path(name.as_str()), file.metadata().map_err(failed_to("inspect"))?.ino());
+        Ok(Self {
+            mapping: Mapping::new(&file, size, true)?,
+            layout,
+            mode,
+            origin,
+            own_name: Some(name),
+            hold: None.into(),
+        })
+    }
+
+    /// Opens one of our segments, which must be of the given kind.
+    pub fn open(name: &str, kind: Kind) -> Result<Self> {
+        Self::open_at(name, &checked_path(name)?, kind, None).map(|(segment, _)| segment)
+    }
+
+    /// Whether a name is that of a segment in our format.
+    pub fn is_ours(name: &str) -> bool {
+        name.trim_start_matches('/').starts_with(PREFIX)
+    }
+
+    /// Opens a tensor of type `ty`: one of our segments, or plain data that another program made.
+    pub fn open_tensor(name: &str, ty: &TensorType) -> Result<Self> {
+        let ours = Self::is_ours(name);
+        let (segment, _) =
+            Self::open_at(name, &checked_path(name)?, Kind::Tensor, (!ours).then_some(ty))?;
+        match &segment.layout.tensors[..] {
+            [(0, actual)] if actual == ty => Ok(segment),
+            [(0, actual)] => Err(Error::WrongType {
+                name: name.into(),
+                expected: ty.clone(),
+                actual: actual.clone(),
+            }),
+            _ => Err(Error::Malformed {
+                name: name.into(),
+                cause: "it must hold one tensor, at offset 0",
+            }),
+        }
+    }
+
+    pub(crate) fn open_at(
+        name: &str,
+        path: &Path,
+        kind: Kind,
+        plain: Option<&TensorType>,
+    ) -> Result<(Self, File)> {
+        let open = |write| {
+            File::options()
+                .read(true)
+                .write(write)
+                .custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK)
+                .open(path)
+        };
+        let (file, may_write) = open(true)
+            .map(|file| (file, true))
+            .or_else(|_| open(false).map(|file| (file, false)))
+            .map_err(|error| match error.kind() {
+                ErrorKind::NotFound => Error::Missing(name.into()),
+                ErrorKind::PermissionDenied => Error::Forbidden(name.into()),
+                _ => failed_to("open")(error),
+            })?;
+        let meta = file.metadata().map_err(failed_to("inspect"))?;
+        if !meta.is_file() {
+            return Err(Error::Malformed { name: name.into(), cause: "it is not a regular file" });
+        }
+        let (size, mode) = (meta.len() as usize, meta.mode() & 0o777);
+        let layout = match plain {
+            Some(ty) if size < ty.byte_size().max(1) => {
+                return Err(Error::Short {
+                    name: name.into(),
+                    needed: ty.byte_size().max(1),
+                    actual: size,
+                });
+            }
+            Some(ty) => Layout::new(kind, [ty.clone()], Vec::new()),
+            None => Layout::decode(name, size, |buffer, at| {
+                file.read_exact_at(buffer, at as u64).is_ok()
+            })?,
+        };
+        if layout.kind != kind {
+            return Err(Error::WrongKind {
+                name: name.into(),
+                expected: kind.noun(),
+                actual: layout.kind.noun(),
+            });
+        }
+
+        // Root may open anything for writing, so the mode decides.
+        let mapping = Mapping::new(&file, size, may_write && mode & 0o222 != 0)?;
+        // Reading a hole allocates its page, which is SIGBUS when there is no room.
+        if (meta.blocks() as usize) * 512 < size
+            && !platform::is_readable(mapping.as_ptr().addr(), layout.data_size())
+        {
+            return Err(Error::Full {
+                needed: size,
+                available: platform::space().map_or(0, |(free, _)| free),
+            });
+        }
+        Ok((
+            Self {
+                mapping,
+                layout,
+                mode,
+                origin: (path.into(), meta.ino()),
+                own_name: None,
+                hold: None.into(),
+            },
+            file,
+        ))
+    }
+
+    /// Gives the same memory one more name, which belongs to this process. That is not possible
+    /// once the name that it was found under is gone, nor for another user's or program's memory.
+    pub fn link(&self) -> Result<Name> {
+        let (path, inode) = &self.origin;
+        let missing = || Error::Missing(path.display().to_string());
+        if !path.file_name().and_then(|name| name.to_str()).is_some_and(Self::is_ours) {
+            return Err(missing());
+        }
+        let (name, ()) = Name::create(|link| fs::hard_link(path, link))?;
+        let meta = fs::symlink_metadata(shm_path(name.as_str())).map_err(failed_to("inspect"))?;
+        (meta.ino() == *inode && meta.uid() == rustix::process::geteuid().as_raw())
+            .then_some(name)
+            .ok_or_else(missing)
+    }
+
+    /// The name under which this process made the segment. It goes when the segment is dropped.
+    pub fn own_name(&self) -> Option<&str> {
+        self.own_name.as_ref().map(Name::as_str)
+    }
+
+    /// Whether both map the same memory.
+    pub fn is_same_memory(&self, other: &Self) -> bool {
+        self.origin.1 == other.origin.1
+    }
+
+    /// Whether any process may change the data.
+    pub fn is_mutable(&self) -> bool {
+        self.mode & 0o222 != 0
+    }
+}
+
+pub(crate) fn checked_path(name: &str) -> Result<PathBuf> {
+    let bare = name.strip_prefix('/').unwrap_or(name);
+    let valid = (1..=255).contains(&bare.len())
+        && !bare.contains(['/', '\0'])
+        && bare != "."
+        && bare != "..";
+    valid
+        .then(|| shm_path(bare))
+        .ok_or_else(|| Error::InvalidName(name.chars().take(300).collect()))
+}

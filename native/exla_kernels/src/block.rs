@@ -1,0 +1,203 @@
+//! Aligned host memory.
+//!
+//! Touching fresh pages costs more than most ops, so freed blocks are kept for a moment and reused.
+
+use std::ptr::NonNull;
+use std::sync::Once;
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex};
+
+use crate::{Error, Result};
+
+/// What XLA needs to use memory without copying it.
+pub const ALIGNMENT: usize = 64;
+
+/// Smaller blocks are left to `malloc`, which keeps its own free lists.
+const CACHED_FROM: usize = 4 << 10;
+const MAPPED_FROM: usize = 128 << 10;
+const HUGE_PAGE: usize = 2 << 20;
+const CACHE_BYTES: usize = 192 << 20;
+const CACHE_BLOCKS: usize = 512;
+const CACHE_TIME: Duration = Duration::from_secs(1);
+
+/// Memory whose contents are initialized but arbitrary.
+pub struct Block {
+    region: Region,
+    len: usize,
+}
+
+#[derive(Clone, Copy)]
+struct Region {
+    base: NonNull<u8>,
+    capacity: usize,
+}
+
+// SAFETY: a region is plain memory with one owner.
+unsafe impl Send for Region {}
+// SAFETY: as above.
+unsafe impl Sync for Region {}
+
+struct Cache {
+    /// Oldest first, each marked once it has sat through a sweep.
+    regions: Vec<(Region, bool)>,
+    bytes: usize,
+}
+
+static CACHE: Mutex<Cache> = Mutex::new(Cache { regions: Vec::new(), bytes: 0 });
+static NEEDS_SWEEP: Condvar = Condvar::new();
+
+impl Block {
+    pub fn new(len: usize) -> Result<Self> {
+        let capacity = match len {
+            ..CACHED_FROM => len,
+            // Eight sizes to each doubling, so that near sizes share blocks.
+            _ => len
+                .checked_next_multiple_of(1 << (len.ilog2() - 3))
+                .ok_or(Error::OutOfMemory(len))?,
+        };
+        let region = if len < CACHED_FROM { None } else { CACHE.lock().take(capacity) };
+        let region = region.or_else(|| Region::allocate(capacity)).or_else(|| {
+            release_cached_blocks();
+            Region::allocate(capacity)
+        });
+        Ok(Self { region: region.ok_or(Error::OutOfMemory(len))?, len })
+    }
+
+    #[inline]
+    pub fn as_ptr(&self) -> *mut u8 {
+        let base = self.region.base.as_ptr();
+        base.wrapping_add(base.addr().wrapping_neg() % self.region.alignment())
+    }
+}
+
+impl std::ops::Deref for Block {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the region holds `len` initialized bytes after its aligned start.
+        unsafe { std::slice::from_raw_parts(self.as_ptr(), self.len) }
+    }
+}
+
+impl std::ops::DerefMut for Block {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `deref`, and the block is borrowed exclusively.
+        unsafe { std::slice::from_raw_parts_mut(self.as_ptr(), self.len) }
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        if self.len < CACHED_FROM {
+            return self.region.free();
+        }
+        // Unmapping is slow and the caller may be a scheduler, so any excess is the sweeper's job.
+        static SWEEPER: Once = Once::new();
+        SWEEPER.call_once(|| {
+            drop(std::thread::Builder::new().name("exla_sweeper".into()).spawn(sweep))
+        });
+        let mut cache = CACHE.lock();
+        cache.regions.push((self.region, false));
+        cache.bytes += self.region.capacity;
+        if cache.is_full() {
+            NEEDS_SWEEP.notify_one();
+        }
+    }
+}
+
+impl Region {
+    #[inline]
+    fn alignment(self) -> usize {
+        if self.capacity >= HUGE_PAGE { HUGE_PAGE } else { ALIGNMENT }
+    }
+
+    fn allocate(capacity: usize) -> Option<Self> {
+        let mut region = Self { base: NonNull::dangling(), capacity };
+        let size = capacity.checked_add(region.alignment())?;
+        // SAFETY: these only allocate, and the advice and the zeros stay within the new memory.
+        unsafe {
+            if capacity < MAPPED_FROM {
+                region.base = NonNull::new(libc::malloc(size).cast())?;
+                // Hidden from the optimizer, which would make the pair a slower `calloc`.
+                std::hint::black_box(region.base).write_bytes(0, size);
+                return Some(region);
+            }
+            let (access, flags) =
+                (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+            let base = libc::mmap(std::ptr::null_mut(), size, access, flags, -1, 0);
+            region.base = NonNull::new(base.cast()).filter(|_| base != libc::MAP_FAILED)?;
+            #[cfg(target_os = "linux")]
+            if capacity >= HUGE_PAGE {
+                libc::madvise(base, size, libc::MADV_HUGEPAGE);
+            }
+        }
+        Some(region)
+    }
+
+    fn free(self) {
+        let base = self.base.as_ptr().cast();
+        // SAFETY: this undoes `allocate`, once, when no block uses the region.
+        unsafe {
+            if self.capacity < MAPPED_FROM {
+                libc::free(base);
+            } else {
+                libc::munmap(base, self.capacity + self.alignment());
+            }
+        }
+    }
+}
+
+impl Cache {
+    fn is_full(&self) -> bool {
+        self.bytes > CACHE_BYTES || self.regions.len() > CACHE_BLOCKS
+    }
+
+    /// The latest match, which is the likeliest to be in the processor's cache.
+    fn take(&mut self, capacity: usize) -> Option<Region> {
+        let recent = self
+            .regions
+            .iter()
+            .rev()
+            .take(CACHE_BLOCKS)
+            .position(|(region, _)| region.capacity == capacity)?;
+        self.bytes -= capacity;
+        Some(self.regions.remove(self.regions.len() - 1 - recent).0)
+    }
+
+    /// Removes the stale regions, and then the oldest until the rest fit.
+    fn evict(&mut self, stale: impl Fn(bool) -> bool) -> Vec<Region> {
+        let mut count = 0;
+        while let Some(&(region, marked)) = self.regions.get(count) {
+            if !stale(marked)
+                && self.bytes <= CACHE_BYTES
+                && self.regions.len() - count <= CACHE_BLOCKS
+            {
+                break;
+            }
+            self.bytes -= region.capacity;
+            count += 1;
+        }
+        self.regions.drain(..count).map(|(region, _)| region).collect()
+    }
+}
+
+fn sweep() {
+    loop {
+        let mut cache = CACHE.lock();
+        let timed_out =
+            !cache.is_full() && NEEDS_SWEEP.wait_for(&mut cache, CACHE_TIME).timed_out();
+        let evicted = cache.evict(|marked| marked && timed_out);
+        cache.regions.iter_mut().for_each(|(_, marked)| *marked |= timed_out);
+        drop(cache);
+        evicted.into_iter().for_each(Region::free);
+    }
+}
+
+/// Returns every freed block to the system now.
+pub fn release_cached_blocks() {
+    let evicted = CACHE.lock().evict(|_| true);
+    evicted.into_iter().for_each(Region::free);
+}

@@ -1,0 +1,52 @@
+//! Values that Nx documents as errors. A compiled program cannot raise for them.
+
+use exla_graph::ElementType::{Pred, S64, U64};
+use exla_graph::{Binary, Op};
+
+use crate::{Error, Input, Result};
+
+/// Refuses indices that are out of bounds, negative shifts and singular triangular systems.
+#[inline]
+pub fn check_values(op: &Op, inputs: &[Input<'_>]) -> Result<()> {
+    match op {
+        Op::Gather { axes } | Op::Scatter { axes, .. } => check_indices(inputs, axes),
+        Op::Take { axis } | Op::TakeAlongAxis { axis } => check_indices(inputs, &[*axis]),
+        Op::Binary(Binary::LeftShift) => check_shift("left", inputs[1]),
+        Op::Binary(Binary::RightShift) => check_shift("right", inputs[1]),
+        Op::TriangularSolve { .. } => check_diagonal(inputs[0]),
+        _ => Ok(()),
+    }
+}
+
+fn check_indices(inputs: &[Input<'_>], axes: &[usize]) -> Result<()> {
+    let (dims, indices) = (inputs[0].ty.dims(), inputs[1].to(S64)?);
+    let mut each = indices.values::<i64>().iter().zip(axes.iter().cycle());
+    match each.find(|&(&index, &axis)| index as u64 >= dims[axis] as u64) {
+        Some((&index, &axis)) => {
+            let index =
+                if inputs[1].ty.element() == U64 { (index as u64).into() } else { index.into() };
+            Err(Error::IndexOutOfBounds { index, axis, dims: dims.into() })
+        }
+        None => Ok(()),
+    }
+}
+
+fn check_shift(direction: &'static str, amounts: Input<'_>) -> Result<()> {
+    if !amounts.ty.element().is_signed() {
+        return Ok(());
+    }
+    match amounts.to(S64)?.values::<i64>().iter().find(|amount| **amount < 0) {
+        Some(&amount) => Err(Error::NegativeShift { direction, amount: amount.into() }),
+        None => Ok(()),
+    }
+}
+
+fn check_diagonal(a: Input<'_>) -> Result<()> {
+    let size = a.ty.dims()[a.ty.rank() - 1];
+    let nonzero = a.to(Pred)?;
+    let mut matrices = nonzero.input().bytes.chunks_exact(size * size);
+    match matrices.any(|matrix| matrix.iter().step_by(size + 1).any(|&flag| flag == 0)) {
+        true => Err(Error::Singular),
+        false => Ok(()),
+    }
+}

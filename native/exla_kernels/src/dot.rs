@@ -1,0 +1,106 @@
+//! Dot products, as batches of matrix products.
+
+use exla_graph::{Dims, Dot, TensorType, other_axes, pick};
+
+use crate::movement::permute;
+use crate::number::Number;
+use crate::parallel::{for_chunks, thread_count};
+use crate::tensor::Operand;
+use crate::{Input, Output, Result};
+
+/// The multiplications from which one product is split over threads. Such a product is never
+/// short enough to run on a scheduler, where waiting for the pool would not do.
+const PARALLEL_FROM: usize = 1 << 24;
+
+pub fn supports(operands: &[&TensorType], out: &TensorType) -> bool {
+    // The integer kernel is a plain loop.
+    out.element().is_float() || operands.iter().all(|ty| ty.count() <= 1 << 20)
+}
+
+/// A batch of matrices with `first` then `second` as their axes, or the transposes of those if the
+/// memory already has that order. Returns whether it has.
+fn matrices<'a>(
+    x: Input<'a>,
+    batch: &[usize],
+    first: &[usize],
+    second: &[usize],
+    may_flip: bool,
+) -> Result<(Operand<'a>, bool)> {
+    let flipped: Dims = [batch, second, first].into_iter().flatten().copied().collect();
+    let straight: Dims = [batch, first, second].into_iter().flatten().copied().collect();
+    let flip = may_flip && flipped.is_sorted() && !straight.is_sorted();
+    Ok((permute(x, if flip { &flipped } else { &straight })?, flip))
+}
+
+pub fn run(dot: &Dot, inputs: &[Input<'_>], out: &mut Output<'_>) -> Result<()> {
+    let element = out.ty.element().working();
+    let (left, right) = (inputs[0].to(element)?, inputs[1].to(element)?);
+    let free = |x: Input<'_>, batch: &[usize], contract: &[usize]| {
+        other_axes(x.ty.rank(), &[batch, contract].concat())
+    };
+    let size = |x: Input<'_>, axes: &[usize]| pick(x.ty.dims(), axes).iter().product::<usize>();
+    let left_free = free(inputs[0], &dot.left_batch, &dot.left_contract);
+    let right_free = free(inputs[1], &dot.right_batch, &dot.right_contract);
+    let shape @ [m, k, n] = [
+        size(inputs[0], &left_free),
+        size(inputs[0], &dot.left_contract),
+        size(inputs[1], &right_free),
+    ];
+    let (a, a_flipped) = matrices(
+        left.input(),
+        &dot.left_batch,
+        &left_free,
+        &dot.left_contract,
+        element.is_float(),
+    )?;
+    let (b, b_flipped) = matrices(
+        right.input(),
+        &dot.right_batch,
+        &dot.right_contract,
+        &right_free,
+        element.is_float(),
+    )?;
+
+    let width = element.bits() / 8;
+    let product = |index: usize, out: &mut [u8], threads: usize| {
+        let a = &a.input().bytes[index * m * k * width..][..m * k * width];
+        let b = &b.input().bytes[index * k * n * width..][..k * n * width];
+        if element.is_float() {
+            let factors = [
+                (a, if a_flipped { [1, m] } else { [k, 1] }),
+                (b, if b_flipped { [1, k] } else { [n, 1] }),
+            ];
+            exla_linalg::matmul(element, shape, factors, out, threads);
+        } else {
+            with_integer!(element, T => integer_product::<T>(a, b, k, n, out));
+        }
+    };
+    out.via(element, |out| {
+        let size = m * n * width;
+        if (m * n).saturating_mul(k) >= PARALLEL_FROM {
+            out.bytes
+                .chunks_exact_mut(size)
+                .enumerate()
+                .for_each(|(index, out)| product(index, out, thread_count()));
+        } else {
+            for_chunks(out.bytes, size, k.div_ceil(32), |start, chunk| {
+                chunk
+                    .chunks_exact_mut(size)
+                    .zip(start / size..)
+                    .for_each(|(out, index)| product(index, out, 1));
+            });
+        }
+        Ok(())
+    })
+}
+
+fn integer_product<T: Number>(a: &[u8], b: &[u8], k: usize, n: usize, out: &mut [u8]) {
+    let (a, b, out): (&[T], &[T], &mut [T]) =
+        (bytemuck::cast_slice(a), bytemuck::cast_slice(b), bytemuck::cast_slice_mut(out));
+    out.fill(T::ZERO);
+    vectorized!(for (sums, factors) in out.chunks_exact_mut(n).zip(a.chunks_exact(k)) {
+        for (&factor, row) in factors.iter().zip(b.chunks_exact(n)) {
+            sums.iter_mut().zip(row).for_each(|(sum, &value)| *sum = sum.plus(factor.times(value)));
+        }
+    })
+}

@@ -1,0 +1,200 @@
+//! The native number types, with XLA's answers where Rust would panic.
+
+/// Evaluates `$body` with `$T` naming the Rust type of a native element type.
+macro_rules! with_number {
+    ($element:expr, $T:ident => $body:expr) => {
+        match_types!($element, $T => $body, S8 i8, S16 i16, S32 i32, S64 i64, U8 u8, U16 u16, U32 u32, U64 u64, F32 f32, F64 f64)
+    };
+}
+
+macro_rules! with_integer {
+    ($element:expr, $T:ident => $body:expr) => {
+        match_types!($element, $T => $body, S8 i8, S16 i16, S32 i32, S64 i64, U8 u8, U16 u16, U32 u32, U64 u64)
+    };
+}
+
+macro_rules! with_float {
+    ($element:expr, $T:ident => $body:expr) => { match_types!($element, $T => $body, F32 f32, F64 f64) };
+}
+
+macro_rules! match_types {
+    ($element:expr, $T:ident => $body:expr, $($name:ident $rust:ty),*) => {
+        match $element {
+            $(exla_graph::ElementType::$name => { type $T = $rust; $body })*
+            other => unreachable!("no kernel for {other}"),
+        }
+    };
+}
+
+/// Evaluates `$body` with `$T` naming a type that is `$bytes` wide.
+macro_rules! with_width {
+    ($bytes:expr, $T:ident => $body:expr) => {
+        match $bytes {
+            1 => {
+                type $T = u8;
+                $body
+            }
+            2 => {
+                type $T = u16;
+                $body
+            }
+            4 => {
+                type $T = u32;
+                $body
+            }
+            8 => {
+                type $T = [u32; 2];
+                $body
+            }
+            _ => {
+                type $T = [u64; 2];
+                $body
+            }
+        }
+    };
+}
+
+/// Runs `$body` compiled for the best vector instructions that this processor has.
+macro_rules! vectorized {
+    ($body:expr) => {
+        pulp::Arch::new().dispatch(
+            #[inline(always)]
+            || $body,
+        )
+    };
+}
+
+pub trait Plain: bytemuck::Pod + Send + Sync {}
+impl<T: bytemuck::Pod + Send + Sync> Plain for T {}
+
+pub trait Number: Plain + PartialOrd {
+    const ZERO: Self;
+    const ONE: Self;
+    const LOWEST: Self;
+    const HIGHEST: Self;
+
+    fn plus(self, other: Self) -> Self;
+    fn minus(self, other: Self) -> Self;
+    fn times(self, other: Self) -> Self;
+    fn over(self, other: Self) -> Self;
+    fn modulo(self, other: Self) -> Self;
+    fn power(self, exponent: Self) -> Self;
+    /// NaN wins, and 0.0 is above -0.0.
+    fn larger(self, other: Self) -> Self;
+    fn smaller(self, other: Self) -> Self;
+    fn negated(self) -> Self;
+    fn magnitude(self) -> Self;
+    /// An integer that sorts as the number does, with both zeros equal and NaN last.
+    fn sort_key(self) -> u64;
+
+    #[inline(always)]
+    fn is_unordered(self) -> bool {
+        self.partial_cmp(&self).is_none()
+    }
+}
+
+macro_rules! integers {
+    ($($T:ty),*) => {$(
+        impl Number for $T {
+            const ZERO: Self = 0;
+            const ONE: Self = 1;
+            const LOWEST: Self = Self::MIN;
+            const HIGHEST: Self = Self::MAX;
+
+            #[inline(always)] fn plus(self, other: Self) -> Self { self.wrapping_add(other) }
+            #[inline(always)] fn minus(self, other: Self) -> Self { self.wrapping_sub(other) }
+            #[inline(always)] fn times(self, other: Self) -> Self { self.wrapping_mul(other) }
+            #[inline(always)] fn over(self, other: Self) -> Self { if other == 0 { !0 } else { self.wrapping_div(other) } }
+            #[inline(always)] fn modulo(self, other: Self) -> Self { if other == 0 { self } else { self.wrapping_rem(other) } }
+            #[inline(always)] fn larger(self, other: Self) -> Self { self.max(other) }
+            #[inline(always)] fn smaller(self, other: Self) -> Self { self.min(other) }
+            #[inline(always)] fn negated(self) -> Self { self.wrapping_neg() }
+            #[inline(always)] fn magnitude(self) -> Self { if self < Self::ZERO { self.wrapping_neg() } else { self } }
+            #[inline(always)] fn sort_key(self) -> u64 { (i128::from(self) - i128::from(Self::MIN)) as u64 }
+
+            fn power(self, exponent: Self) -> Self {
+                if exponent < Self::ZERO && self.magnitude() != 1 {
+                    return 0;
+                }
+                let (mut result, mut square, mut rest): (Self, Self, u64) = (1, self, exponent as u64);
+                while rest != 0 {
+                    result = if rest & 1 == 1 { result.wrapping_mul(square) } else { result };
+                    (square, rest) = (square.wrapping_mul(square), rest >> 1);
+                }
+                result
+            }
+        }
+    )*};
+}
+
+integers!(i8, i16, i32, i64, u8, u16, u32, u64);
+
+macro_rules! floats {
+    ($($T:ty: $Bits:ty),*) => {$(
+        impl Number for $T {
+            const ZERO: Self = 0.0;
+            const ONE: Self = 1.0;
+            const LOWEST: Self = Self::NEG_INFINITY;
+            const HIGHEST: Self = Self::INFINITY;
+
+            #[inline(always)] fn plus(self, other: Self) -> Self { self + other }
+            #[inline(always)] fn minus(self, other: Self) -> Self { self - other }
+            #[inline(always)] fn times(self, other: Self) -> Self { self * other }
+            #[inline(always)] fn over(self, other: Self) -> Self { self / other }
+            #[inline(always)] fn modulo(self, other: Self) -> Self { self % other }
+            #[inline(always)] fn negated(self) -> Self { -self }
+            #[inline(always)] fn magnitude(self) -> Self { self.abs() }
+
+            #[inline(always)]
+            fn power(self, exponent: Self) -> Self {
+                if exponent == 2.0 { self * self } else { self.powf(exponent) }
+            }
+
+            #[inline(always)]
+            fn larger(self, other: Self) -> Self {
+                let tie = Self::from_bits(self.to_bits() & other.to_bits());
+                let best = if self > other || self.is_nan() { self } else { other };
+                if self == other { tie } else { best }
+            }
+
+            #[inline(always)]
+            fn smaller(self, other: Self) -> Self {
+                -(-self).larger(-other)
+            }
+
+            #[inline(always)]
+            fn sort_key(self) -> u64 {
+                let (bits, sign) = ((self + 0.0).to_bits(), 1 << (<$Bits>::BITS - 1));
+                u64::from(if self.is_nan() { <$Bits>::MAX } else if bits & sign == 0 { bits | sign } else { !bits })
+            }
+        }
+    )*};
+}
+
+floats!(f32: u32, f64: u64);
+
+/// Evaluates `$body` with the identity and the function of a reducer, for the number type `$T`.
+macro_rules! with_reducer {
+    ($reducer:expr, $T:ty, |$identity:ident, $combine:ident| $body:expr) => {{
+        use exla_graph::Reducer::*;
+        use $crate::number::Number;
+        match $reducer {
+            Sum => {
+                let ($identity, $combine) = (<$T>::ZERO, <$T>::plus);
+                $body
+            }
+            Product => {
+                let ($identity, $combine) = (<$T>::ONE, <$T>::times);
+                $body
+            }
+            Max | Any => {
+                let ($identity, $combine) = (<$T>::LOWEST, <$T>::larger);
+                $body
+            }
+            Min | All => {
+                let ($identity, $combine) = (<$T>::HIGHEST, <$T>::smaller);
+                $body
+            }
+        }
+    }};
+}

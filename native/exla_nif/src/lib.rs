@@ -1,0 +1,34 @@
+//! The NIF behind EXLA. `nifs` holds the entry points and `terms` their arguments. The other
+//! modules put the sibling crates together into tensors, programs and pointers.
+
+mod buffer;
+mod callback;
+mod client;
+mod disk_cache;
+mod dump;
+mod eager;
+mod error;
+mod export;
+mod handlers;
+mod import;
+mod lanes;
+mod memory;
+mod nifs;
+mod process;
+mod program;
+mod publication;
+mod resource;
+mod run;
+mod schedule;
+mod state;
+mod tensor;
+mod terms;
+
+use rustler::{Env, Term};
+
+fn load(env: Env<'_>, _: Term<'_>) -> bool {
+    process::prepare();
+    resource::open_types(env)
+}
+
+rustler::init!("Elixir.EXLA.NIF", load = load);

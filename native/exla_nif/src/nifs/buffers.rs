@@ -1,0 +1,120 @@
+use exla_graph::{Dims, ElementType, Op, TensorType, packing};
+use rustler::{Binary, Env, Term};
+use smallvec::SmallVec;
+
+use crate::buffer::Buffer;
+use crate::client::Place;
+use crate::eager::{Call, Operands, preferred_place};
+use crate::error::{Error, Result, refuse};
+use crate::memory::{Exposed, Memory};
+use crate::resource::Handle;
+use crate::schedule::{COMPUTE, Kept, RUN, Reply, SHORT_COPY};
+use crate::tensor::{HostBytes, Tensor, check_size, copy_of};
+use crate::terms::{Bytes, IntoTerm, Operand, Plain, decode, each};
+
+/// Up to this size, a copy is cheaper than a binary that refers to the tensor's memory.
+const COPIED_UP_TO: usize = 4096;
+
+/// Part of some immutable memory, as a binary.
+struct View(Exposed, std::ops::Range<usize>);
+
+impl IntoTerm for View {
+    fn into_term(self, env: Env<'_>) -> Term<'_> {
+        let size = self.0.0.bytes().map_or(0, <[u8]>::len);
+        Handle::new(self.0, size)
+            .to_binary(env, |exposed| &exposed.0.bytes().expect("it is host memory")[self.1])
+    }
+}
+
+fn place_data(ty: TensorType, data: &[u8], place: Place, shared: Option<u32>) -> Result<Tensor> {
+    if !ty.element().is_packed() {
+        return Tensor::from_bytes(ty, data, place, shared);
+    }
+    Tensor::literal(ty, data, place)?.copy_to(place, shared)
+}
+
+nifs! {
+    /// `shared` is the mode of a new segment to put the data in, or `nil`.
+    fn buffer_from_binary<'a>(reply: Reply<'a>, data: Term<'a>, ty: TensorType, place: Place, shared: Option<u32>) {
+        let bytes: Binary<'_> = decode(data)?;
+        check_size(&ty, bytes.len())?;
+        if place.client.is_host() && shared.is_none() && bytes.len() <= SHORT_COPY {
+            reply.now(bytes.len() as u64, place_data(ty, &bytes, place, None)?)
+        } else {
+            let data = Kept::new(data);
+            reply.later(&COMPUTE, move || data.with(|data| place_data(ty, &decode::<Binary<'_>>(data)?, place, shared)))
+        }
+    }
+
+    fn buffer_literal<'a>(data: Binary<'a>, element: ElementType, place: Place) {
+        Tensor::literal(TensorType::scalar(element), &data, place)?
+    }
+
+    /// Reads `size` bytes from `offset`, as Erlang lays them out.
+    fn buffer_read<'a>(reply: Reply<'a>, tensor: Tensor, ty: TensorType, offset: usize, size: usize) {
+        if ty.element() != tensor.ty.element() || ty.count() != tensor.ty.count() {
+            return Err(Error::WrongType { what: "the buffer".into(), expected: ty, actual: tensor.ty });
+        }
+        let available = tensor.ty.byte_size();
+        let Some(end) = offset.checked_add(size).filter(|&end| end <= available) else {
+            refuse!("cannot read {size} bytes from offset {offset} of a buffer with {available}");
+        };
+        let packed = ty.element().is_packed();
+        match tensor.memory.bytes() {
+            Some(bytes) if !packed && size <= COPIED_UP_TO => reply.now(0, Bytes(bytes[offset..end].into())),
+            Some(_) if !packed && tensor.memory.is_immutable() => reply.now(0, View(Exposed(tensor.memory), offset..end)),
+            on_host => reply.copying(if on_host.is_some() { size } else { usize::MAX }, move || {
+                let mut block = match tensor.host_bytes(offset..end)? {
+                    HostBytes::Borrowed(bytes) => copy_of(bytes)?,
+                    HostBytes::Fetched(block) => block,
+                };
+                if packed {
+                    packing::flip_order(ty.element(), &mut block);
+                }
+                Ok(View(Exposed(Memory::uncharged(block)), 0..size))
+            }),
+        }
+    }
+
+    fn buffer_copy<'a>(reply: Reply<'a>, tensor: Tensor, place: Place, shared: Option<u32>) {
+        let plain = place.client.is_host() && shared.is_none() && tensor.memory.bytes().is_some();
+        let size = if tensor.copies_as_view(place) { 0 } else if plain { tensor.ty.byte_size() } else { usize::MAX };
+        reply.copying(size, move || tensor.copy_to(place, shared))
+    }
+
+    fn buffer_deallocate<'a>(buffer: &'a Buffer) {
+        Plain(buffer.deallocate())
+    }
+
+    fn buffer_live<'a>(buffer: &'a Buffer) {
+        Plain(buffer.with_live(|_, _| ()).is_ok())
+    }
+
+    /// The result types of an op.
+    fn infer<'a>(op: Op, operands: Vec<TensorType>, element: Option<ElementType>) {
+        exla_graph::infer(&op, &operands.iter().collect::<Vec<_>>(), element)?.into_vec()
+    }
+
+    /// Runs one op. `shape` is what the caller expects of the first result, and `place` where to
+    /// run it. Either may be `nil`.
+    fn eager<'a>(reply: Reply<'a>, op: Op, operands: Term<'a>, element: Option<ElementType>, shape: Option<Dims>, place: Option<Place>) {
+        let mut given = SmallVec::<[Operand<'_>; 4]>::new();
+        each(operands, |operand| decode(operand).map(|operand| given.push(operand)))?;
+        let Some((place, committed)) = place.map(|place| (place, true)).or_else(|| preferred_place(given.iter().filter_map(Operand::placement))) else {
+            refuse!("an op needs a buffer or a device");
+        };
+        let mut tensors = Operands::new();
+        for operand in &given {
+            tensors.push(operand.tensor(place)?);
+        }
+        let mut call = Call::new(op, tensors, element, place, committed)?;
+        if let Some(shape) = shape.filter(|shape| shape[..] != *call.results[0].dims()) {
+            refuse!("the result is {}, but shape {shape:?} was expected: a tensor does not match its buffer", call.results[0]);
+        }
+        if call.is_short() {
+            reply.now(call.work, call.run()?)
+        } else {
+            reply.later(if call.uses_xla() { &RUN } else { &COMPUTE }, move || call.run())
+        }
+    }
+}

@@ -1,0 +1,75 @@
+use std::path::PathBuf;
+use std::sync::atomic::Ordering::Relaxed;
+
+use exla_pjrt::Value;
+use rustler::{Atom, ResourceArc, Term};
+
+use crate::client::{Client, Config, Platform, load_plugin};
+use crate::error::Result;
+use crate::schedule::{COMPUTE, REAP, RUN, Reply};
+use crate::terms::{ClientRef, FromTerm, Plain, decode, expected, named};
+
+impl<'a> FromTerm<'a> for Value {
+    fn from_term(term: Term<'a>) -> Result<Self> {
+        (decode(term).map(Self::Bool))
+            .or_else(|_| decode(term).map(Self::Int))
+            .or_else(|_| decode(term).map(|float: f64| Self::Float(float as f32)))
+            .or_else(|_| decode(term).map(Self::String))
+            .or_else(|_| decode(term).map(Self::Ints))
+            .map_err(|_| {
+                expected("a boolean, number, string or list of integers as a plugin option", term)
+            })
+    }
+}
+
+nifs! {
+    /// Gives `{client, device_count}`.
+    fn client_open<'a>(reply: Reply<'a>, name: Atom, platform: Term<'a>, paths: (PathBuf, PathBuf), options: Vec<(String, Value)>, automatic_transfers: bool) {
+        let platform = named(platform, "a platform", |name| match name {
+            "host" => Some(Platform::Host),
+            "cuda" => Some(Platform::Cuda),
+            _ => Some(Platform::Other),
+        })?;
+        let config = Config { name, platform, plugin: paths.0, probe: paths.1, options, automatic_transfers };
+        reply.later(&RUN, || Client::open(config).map(|client| Plain((ResourceArc::new(ClientRef(client)), client.usage.len()))))
+    }
+
+    /// Gives `{api_version, extension_types, attributes}`.
+    fn plugin_describe<'a>(reply: Reply<'a>, paths: (PathBuf, PathBuf)) {
+        reply.later(&RUN, move || {
+            let plugin = load_plugin(&paths.0, &paths.1)?;
+            let attributes: Vec<_> = plugin.attributes()?.into_iter().map(|(name, value)| (name, value.to_string())).collect();
+            Ok(Plain((plugin.api_version(), plugin.extension_types(), attributes)))
+        })
+    }
+
+    fn client_register<'a>(reply: Reply<'a>, client: &'static Client, name: String, library: PathBuf, symbol: String) {
+        // SAFETY: `EXLA.CustomCall.register/4` documents that the library is trusted like any NIF.
+        reply.later(&RUN, move || Ok(unsafe { client.main.plugin().register_symbol(&name, &library, &symbol) }?))
+    }
+
+    /// Gives `{allocated, peak, per_device, shared}`.
+    fn client_memory<'a>(client: &'static Client) {
+        let per_device: Vec<_> = client.usage.iter().map(|usage| usage.load(Relaxed)).collect();
+        Plain((per_device.iter().sum::<usize>(), client.peak.load(Relaxed), per_device, exla_ipc::Mapping::total_size()))
+    }
+
+    fn client_reset_peak<'a>(client: &'static Client) {
+        client.peak.store(client.allocated.load(Relaxed), Relaxed)
+    }
+
+    /// Finishes freeing what is already dead, here and in dead nodes.
+    fn reclaim<'a>(reply: Reply<'a>) {
+        reply.later(&COMPUTE, || {
+            REAP.drain()?;
+            exla_kernels::release_cached_blocks();
+            exla_ipc::sweep();
+            Ok(())
+        })
+    }
+
+    /// Gives `{free, total}` bytes, or `nil`.
+    fn shared_space<'a>() {
+        Plain(exla_ipc::space())
+    }
+}

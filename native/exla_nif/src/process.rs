@@ -1,0 +1,51 @@
+//! What the library needs from the OS process that hosts it.
+
+use std::ffi::{c_int, c_void};
+use std::sync::Once;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+pub fn prepare() {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        // SAFETY: `dladdr` fills the struct. The BEAM keeps its own copy of the environment, so
+        // its threads do not read the one that is changed here.
+        unsafe {
+            // Our threads outlive a purge of the module, so the code must stay mapped.
+            let mut library = std::mem::zeroed::<libc::Dl_info>();
+            if libc::dladdr(prepare as *const c_void, &raw mut library) != 0 {
+                libc::dlopen(library.dli_fname, libc::RTLD_NOW | libc::RTLD_NODELETE);
+            }
+            libc::setenv(c"TF_CPP_MIN_LOG_LEVEL".as_ptr(), c"1".as_ptr(), 0);
+        }
+        guard_exit();
+    });
+}
+
+/// Makes `exit` skip the destructors that are registered so far. XLA's would free what its busy
+/// threads are using. It registers more as it first uses each part, so this is called after each
+/// compilation, and acts at every power of two.
+pub fn guard_exit_again() {
+    static CALLS: AtomicUsize = AtomicUsize::new(1);
+    if CALLS.fetch_add(1, Ordering::Relaxed).is_power_of_two() {
+        guard_exit();
+    }
+}
+
+pub fn guard_exit() {
+    #[cfg(target_env = "gnu")]
+    {
+        unsafe extern "C" {
+            fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+        }
+        extern "C" fn leave(status: c_int, _: *mut c_void) {
+            let _ = std::panic::catch_unwind(exla_ipc::remove_own);
+            // SAFETY: the process is exiting, and only buffered output is left to write.
+            unsafe {
+                libc::fflush(std::ptr::null_mut());
+                libc::_exit(status);
+            }
+        }
+        // SAFETY: the handler's code stays mapped.
+        unsafe { on_exit(leave, std::ptr::null_mut()) };
+    }
+}

@@ -1,0 +1,99 @@
+//! Programs, before and after compilation.
+
+use std::sync::Arc;
+
+use exla_graph::{Graph, LowerOptions, Region, TensorType};
+use exla_pjrt::{CompileOptions, Executable};
+use parking_lot::Mutex;
+
+use crate::client::Client;
+use crate::error::Result;
+use crate::process;
+
+/// The most work for a program to do on a scheduler. XLA is slower than the kernels on some ops.
+const SHORT_PROGRAM: u64 = 1 << 17;
+
+/// StableHLO, and what we know about it.
+#[derive(Clone, PartialEq)]
+pub struct Source {
+    pub text: String,
+    pub parameters: Vec<TensorType>,
+    /// Pairs of a parameter and the result that may take its memory.
+    pub aliases: Vec<(usize, usize)>,
+    pub partitions: usize,
+    /// Whether it has ordered calls, and so takes the run's id last.
+    pub ordered: bool,
+    pub short: bool,
+}
+
+impl Source {
+    pub fn lower(graph: &Graph, main: &Region, options: LowerOptions) -> Result<Self> {
+        let program = exla_graph::lower(graph, main, &options)?;
+        let partitions = options.sharding.map_or(1, |sharding| sharding.partitions());
+        let short = partitions == 1
+            && program.work.is_some_and(|work| work <= SHORT_PROGRAM)
+            && program.parameters.len() <= 1024;
+        let (text, parameters, ordered) = (program.text, program.parameters, program.ordered);
+        Ok(Self { text, parameters, aliases: options.aliases, partitions, ordered, short })
+    }
+
+    pub fn parse(text: &[u8]) -> Result<Self> {
+        let exla_graph::Signature { text, parameters } = exla_graph::parse_signature(text)?;
+        Ok(Self {
+            text,
+            parameters,
+            aliases: Vec::new(),
+            partitions: 1,
+            ordered: false,
+            short: false,
+        })
+    }
+
+    /// The PJRT client to compile for.
+    fn home(&self, client: &Client) -> Result<exla_pjrt::Client> {
+        match client.is_host() {
+            true if self.short => client.lanes.quick().cloned(),
+            true if self.ordered => client.lanes.first(),
+            _ => Ok(client.main.clone()),
+        }
+    }
+}
+
+pub struct Program {
+    pub client: &'static Client,
+    pub source: Arc<Source>,
+    pub executable: Arc<Executable>,
+    /// The same code, loaded on other lanes.
+    copies: Mutex<Vec<Arc<Executable>>>,
+}
+
+impl Program {
+    pub fn compile(client: &'static Client, source: Arc<Source>) -> Result<Self> {
+        let options = CompileOptions { partitions: source.partitions, ..CompileOptions::default() };
+        let executable = source.home(client)?.compile(&source.text, &options);
+        process::guard_exit_again();
+        Ok(Self { client, source, executable: executable?.into(), copies: Mutex::default() })
+    }
+
+    /// # Safety
+    /// `code` must be `source` as a client of the same identity compiled and serialized it.
+    pub unsafe fn load(client: &'static Client, source: Arc<Source>, code: &[u8]) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        let executable = unsafe { source.home(client)?.deserialize(code) };
+        process::guard_exit_again();
+        Ok(Self { client, source, executable: executable?.into(), copies: Mutex::default() })
+    }
+
+    pub fn loaded_on(&self, lane: &exla_pjrt::Client) -> Result<Arc<Executable>> {
+        if self.executable.client() == lane {
+            return Ok(self.executable.clone());
+        }
+        let mut copies = self.copies.lock();
+        if let Some(copy) = copies.iter().find(|copy| copy.client() == lane) {
+            return Ok(copy.clone());
+        }
+        // SAFETY: the code comes straight from the same plugin.
+        copies.push(unsafe { lane.deserialize(&self.executable.serialize()?) }?.into());
+        Ok(copies[copies.len() - 1].clone())
+    }
+}

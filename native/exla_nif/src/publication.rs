@@ -1,0 +1,119 @@
+//! Containers in one segment, owned by a process.
+
+use std::collections::HashMap;
+use std::sync::{Arc, LazyLock};
+
+use exla_graph::TensorType;
+use exla_ipc::format::{Kind, Layout};
+use exla_ipc::{Hold, Name, Segment};
+use parking_lot::Mutex;
+use rustler::{Env, LocalPid, Monitor, Resource, ResourceArc};
+
+use crate::client::Place;
+use crate::error::{Error, Result, refuse};
+use crate::memory::Memory;
+use crate::schedule::reap;
+use crate::tensor::Tensor;
+
+pub struct Publication(Mutex<Stage>);
+
+enum Stage {
+    Writing(Segment),
+    Published { name: Name, _hold: Option<Hold>, _segment: Segment },
+    Ended,
+}
+
+/// Publications are kept here, since a monitor does not keep its resource alive.
+static PUBLISHED: LazyLock<Mutex<HashMap<String, ResourceArc<Publication>>>> =
+    LazyLock::new(Mutex::default);
+
+#[rustler::resource_impl]
+impl Resource for Publication {
+    fn down<'a>(&'a self, _: Env<'a>, _: LocalPid, _: Monitor) {
+        reap(self.end());
+    }
+}
+
+impl Publication {
+    pub fn create(types: Vec<TensorType>, structure: Vec<u8>, mode: u32) -> Result<Self> {
+        let segment = Segment::create(Layout::new(Kind::Container, types, structure), mode)?;
+        Ok(Self(Mutex::new(Stage::Writing(segment))))
+    }
+
+    pub fn write(&self, index: usize, tensor: &Tensor) -> Result<()> {
+        let Stage::Writing(segment) = &*self.0.lock() else {
+            refuse!("the container is already published")
+        };
+        let Some((offset, ty)) = segment.layout.tensors.get(index) else {
+            refuse!("the container has no tensor {index}")
+        };
+        if *ty != tensor.ty {
+            return Err(Error::WrongType {
+                what: format!("tensor {index}"),
+                expected: ty.clone(),
+                actual: tensor.ty.clone(),
+            });
+        }
+        // SAFETY: the layout bounds the range, and nobody else has the segment yet.
+        let target = unsafe {
+            std::slice::from_raw_parts_mut(segment.mapping.as_ptr().add(*offset), ty.byte_size())
+        };
+        exla_kernels::copy_bytes(&tensor.all_bytes()?, target);
+        Ok(())
+    }
+
+    /// Gives the segment a name to open it by, and also the user's `alias` if there is one.
+    pub fn seal(this: &ResourceArc<Self>, alias: Option<&[u8]>, owner: LocalPid) -> Result<String> {
+        let Stage::Writing(segment) = std::mem::replace(&mut *this.0.lock(), Stage::Ended) else {
+            refuse!("the container is already published");
+        };
+        let (name, hold) =
+            (segment.link()?, alias.map(|alias| segment.publish_as(alias)).transpose()?);
+        let handle = name.as_str().to_string();
+        *this.0.lock() = Stage::Published { name, _hold: hold, _segment: segment };
+        PUBLISHED.lock().insert(handle.clone(), this.clone());
+        if this.monitor(None, &owner).is_none() {
+            this.end();
+            refuse!("the owner process is not alive");
+        }
+        Ok(handle)
+    }
+
+    /// Ends the publication once the returned value is dropped.
+    fn end(&self) -> impl Send + use<> {
+        let stage = std::mem::replace(&mut *self.0.lock(), Stage::Ended);
+        let entry = if let Stage::Published { name, .. } = &stage {
+            PUBLISHED.lock().remove(name.as_str())
+        } else {
+            None
+        };
+        (stage, entry)
+    }
+
+    /// Says whether this process had published it.
+    pub fn release(handle: &str) -> bool {
+        let found = PUBLISHED.lock().get(handle).cloned();
+        found.map(|publication| publication.end()).is_some()
+    }
+}
+
+impl Drop for Publication {
+    fn drop(&mut self) {
+        reap(std::mem::replace(self.0.get_mut(), Stage::Ended));
+    }
+}
+
+/// A container's structure, and views on its tensors. On a device they are copies.
+pub fn tensors_of(mut segment: Segment, place: Place) -> Result<(Vec<u8>, Vec<Tensor>)> {
+    let structure = std::mem::take(&mut segment.layout.structure);
+    let segment = Arc::new(segment);
+    let each = segment.layout.tensors.iter().enumerate().map(|(index, (_, ty))| {
+        let view = Tensor::committed(ty.clone(), place, Memory::shared(segment.clone(), index));
+        if place.client.is_host() {
+            Ok(view)
+        } else {
+            Tensor::from_bytes(ty.clone(), &view.all_bytes()?, place, None)
+        }
+    });
+    Ok((structure, each.collect::<Result<_>>()?))
+}

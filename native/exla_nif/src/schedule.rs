@@ -1,0 +1,194 @@
+//! Where work runs. What is known to be short runs on the caller's scheduler. Everything else runs
+//! on our own threads while the calling process waits for a message.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex};
+use rustler::env::SavedTerm;
+use rustler::{Encoder, Env, LocalPid, OwnedEnv, Term};
+
+use crate::error::{Error, Result, catching};
+use crate::terms::{IntoTerm, atoms, outcome};
+
+/// The most [work](exla_graph::work) to do on a scheduler: about half a millisecond.
+pub const SHORT_WORK: u64 = 1 << 20;
+/// The most bytes to copy on a scheduler.
+pub const SHORT_COPY: usize = 512 << 10;
+
+/// XLA recurses once for each level of nesting. Only the pages that are touched cost anything.
+const STACK: usize = 64 << 20;
+const IDLE: Duration = Duration::from_secs(5);
+
+/// Kernels and copies.
+pub static COMPUTE: Pool = Pool::new("exla_compute", |cores| 2 * cores);
+/// Compilation, which takes much memory.
+pub static COMPILE: Pool = Pool::new("exla_compile", |cores| cores.max(2));
+/// Threads that mostly wait for a device.
+pub static RUN: Pool = Pool::new("exla_run", |cores| 16 + 2 * cores);
+/// Programs that call back. Nested ones have a pool of their own, since outer ones wait for them.
+pub static CALLING: Pool = Pool::new("exla_calling", |_| 8);
+pub static NESTED: Pool = Pool::new("exla_nested", |_| usize::MAX);
+/// Freeing what is slow to free.
+pub static REAP: Pool = Pool::new("exla_reap", |_| 1);
+
+type Job = Box<dyn FnOnce() + Send>;
+
+/// Threads that start on demand, up to a limit, and end when idle.
+pub struct Pool {
+    name: &'static str,
+    limit: fn(usize) -> usize,
+    state: Mutex<PoolState>,
+    work_added: Condvar,
+}
+
+struct PoolState {
+    queue: VecDeque<Job>,
+    threads: usize,
+    idle: usize,
+}
+
+impl Pool {
+    const fn new(name: &'static str, limit: fn(usize) -> usize) -> Self {
+        let state = Mutex::new(PoolState { queue: VecDeque::new(), threads: 0, idle: 0 });
+        Self { name, limit, state, work_added: Condvar::new() }
+    }
+
+    pub fn spawn(&'static self, job: impl FnOnce() + Send + 'static) -> Result<()> {
+        static CORES: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| {
+            std::thread::available_parallelism().map_or(1, usize::from)
+        });
+        let mut state = self.state.lock();
+        if state.queue.len() >= state.idle && state.threads < (self.limit)(*CORES) {
+            match std::thread::Builder::new()
+                .name(self.name.into())
+                .stack_size(STACK)
+                .spawn(|| self.serve())
+            {
+                Ok(_) => state.threads += 1,
+                Err(error) if state.threads == 0 => {
+                    return Err(Error::Limit(format!("cannot start a thread: {error}")));
+                }
+                Err(_) => {}
+            }
+        }
+        state.queue.push_back(Box::new(job));
+        drop(state);
+        self.work_added.notify_one();
+        Ok(())
+    }
+
+    fn serve(&self) {
+        let mut state = self.state.lock();
+        loop {
+            if let Some(job) = state.queue.pop_front() {
+                let _ = parking_lot::MutexGuard::unlocked(&mut state, || {
+                    std::panic::catch_unwind(std::panic::AssertUnwindSafe(job))
+                });
+                continue;
+            }
+            state.idle += 1;
+            let timed_out = self.work_added.wait_for(&mut state, IDLE).timed_out();
+            state.idle -= 1;
+            if timed_out && state.queue.is_empty() {
+                state.threads -= 1;
+                return;
+            }
+        }
+    }
+
+    /// Blocks until a single-threaded pool has done all that it was given so far.
+    pub fn drain(&'static self) -> Result<()> {
+        let (done, waiting) = std::sync::mpsc::channel::<()>();
+        self.spawn(move || drop(done))?;
+        let _ = waiting.recv();
+        Ok(())
+    }
+}
+
+/// Drops `value` off the schedulers.
+pub fn reap(value: impl Send + 'static) {
+    let _ = REAP.spawn(move || drop(value));
+}
+
+/// A term that outlives the call that brought it. Large binaries are not copied.
+pub struct Kept(Mutex<(OwnedEnv, SavedTerm)>);
+
+impl Kept {
+    pub fn new(term: Term<'_>) -> Self {
+        let env = OwnedEnv::new();
+        let saved = env.save(term);
+        Self(Mutex::new((env, saved)))
+    }
+
+    pub fn with<T>(&self, read: impl for<'a> FnOnce(Term<'a>) -> T) -> T {
+        let kept = self.0.lock();
+        kept.0.run(|env| read(kept.1.load(env)))
+    }
+}
+
+/// A process that waits for messages `{tag, payload}`. It may only be used off the schedulers.
+pub struct Mailbox {
+    pid: LocalPid,
+    tag: Kept,
+}
+
+impl Mailbox {
+    pub fn new(tag: Term<'_>) -> Self {
+        Self { pid: tag.get_env().pid(), tag: Kept::new(tag) }
+    }
+
+    pub fn send(&self, payload: impl for<'a> FnOnce(Env<'a>) -> Term<'a>) {
+        // The process may be gone, and then the payload is simply freed.
+        let _ = OwnedEnv::new().send_and_clear(&self.pid, |env| {
+            (self.tag.with(|tag| tag.in_env(env)), payload(env)).encode(env)
+        });
+    }
+}
+
+/// The first argument of every NIF that may take long: `nil` to ask for a quick answer or `:slow`,
+/// or a reference to tag the answer with.
+#[derive(Clone, Copy)]
+pub struct Reply<'a>(pub Term<'a>);
+
+impl<'a> Reply<'a> {
+    pub fn may_wait(self) -> bool {
+        self.0.is_ref()
+    }
+
+    /// Answers with work that was done here, and charges the process for it.
+    #[inline]
+    pub fn now(self, work: u64, value: impl IntoTerm) -> Result<Term<'a>> {
+        let env = self.0.get_env();
+        if work >= SHORT_WORK / 50 {
+            rustler::schedule::consume_timeslice(env, (work * 50 / SHORT_WORK).min(100) as i32);
+        }
+        Ok(outcome(env, Ok(value)))
+    }
+
+    pub fn later<T: IntoTerm>(
+        self,
+        pool: &'static Pool,
+        job: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<Term<'a>> {
+        let env = self.0.get_env();
+        if !self.may_wait() {
+            return Ok(atoms::slow().to_term(env));
+        }
+        let mailbox = Mailbox::new(self.0);
+        pool.spawn(move || {
+            let result = catching(job);
+            mailbox.send(|env| outcome(env, result));
+        })?;
+        Ok(atoms::pending().to_term(env))
+    }
+
+    /// Runs a job that copies about `bytes`, here if that is short.
+    pub fn copying<T: IntoTerm>(
+        self,
+        bytes: usize,
+        job: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<Term<'a>> {
+        if bytes <= SHORT_COPY { self.now(bytes as u64, job()?) } else { self.later(&COMPUTE, job) }
+    }
+}

@@ -1,0 +1,154 @@
+use std::sync::Arc;
+
+use crate::api::{Api, slice, text};
+use crate::{CompileOptions, Device, Error, Executable, Plugin, Result, Value, sys};
+
+/// A connection to a plugin's devices. Clones refer to the same client.
+#[derive(Clone)]
+pub struct Client(Arc<Inner>);
+
+struct Inner {
+    plugin: &'static Plugin,
+    raw: *mut sys::PJRT_Client,
+    devices: Vec<*mut sys::PJRT_Device>,
+}
+
+// SAFETY: PJRT clients and their devices are thread-safe.
+unsafe impl Send for Inner {}
+// SAFETY: as above.
+unsafe impl Sync for Inner {}
+
+impl Client {
+    /// Creates a client. Each plugin defines its own options.
+    pub fn new(plugin: &'static Plugin, options: &[(String, Value)]) -> Result<Self> {
+        let options: Vec<_> = options.iter().map(|(name, value)| value.to_raw(name)).collect();
+        // SAFETY: the options outlive the call, and the device list is the new client's.
+        unsafe {
+            let created = call!(
+                plugin.api,
+                PJRT_Client_Create,
+                PJRT_Client_Create_Args {
+                    create_options: options.as_ptr(),
+                    num_options: options.len()
+                }
+            )?;
+            let mut inner = Inner { plugin, raw: created.client, devices: Vec::new() };
+            let listed = call!(
+                plugin.api,
+                PJRT_Client_AddressableDevices,
+                PJRT_Client_AddressableDevices_Args { client: inner.raw }
+            )?;
+            inner.devices =
+                slice(listed.addressable_devices, listed.num_addressable_devices).into();
+            Ok(Self(Arc::new(inner)))
+        }
+    }
+
+    pub fn plugin(&self) -> &'static Plugin {
+        self.0.plugin
+    }
+
+    /// The plugin's name for its hardware, such as `cpu` or `cuda`.
+    pub fn platform_name(&self) -> Result<String> {
+        // SAFETY: the client is live and owns the string.
+        unsafe {
+            let args = call!(
+                self.api(),
+                PJRT_Client_PlatformName,
+                PJRT_Client_PlatformName_Args { client: self.raw() }
+            )?;
+            Ok(text(args.platform_name, args.platform_name_size))
+        }
+    }
+
+    pub fn device_count(&self) -> usize {
+        self.0.devices.len()
+    }
+
+    pub fn device(&self, id: usize) -> Result<Device> {
+        let count = self.device_count();
+        (id < count).then(|| Device::new(self.clone(), id)).ok_or(Error::NoSuchDevice { id, count })
+    }
+
+    /// Compiles StableHLO text. XLA recurses on nested regions, so give the thread a large stack.
+    pub fn compile(&self, stablehlo: &str, options: &CompileOptions) -> Result<Executable> {
+        if options.partitions > self.device_count() {
+            return Err(Error::NoSuchDevice {
+                id: options.partitions - 1,
+                count: self.device_count(),
+            });
+        }
+        let encoded = options.encode();
+        let mut program = padded!(PJRT_Program {
+            code: stablehlo.as_ptr().cast_mut().cast(),
+            code_size: stablehlo.len(),
+            format: c"mlir".as_ptr(),
+            format_size: 4,
+        });
+        // SAFETY: the program and options outlive the call, which only reads them.
+        unsafe {
+            let args = call!(
+                self.api(),
+                PJRT_Client_Compile,
+                PJRT_Client_Compile_Args {
+                    client: self.raw(),
+                    program: program.as_mut_ptr(),
+                    compile_options: encoded.as_ptr().cast(),
+                    compile_options_size: encoded.len(),
+                }
+            )?;
+            Executable::from_raw(self.clone(), args.executable)
+        }
+    }
+
+    /// Loads the output of [`Executable::serialize`].
+    ///
+    /// # Safety
+    /// The bytes hold machine code. They must be intact, and from the same plugin and hardware.
+    pub unsafe fn deserialize(&self, bytes: &[u8]) -> Result<Executable> {
+        // SAFETY: the caller vouches for the bytes, which outlive the call.
+        unsafe {
+            let args = call!(
+                self.api(),
+                PJRT_Executable_DeserializeAndLoad,
+                PJRT_Executable_DeserializeAndLoad_Args {
+                    client: self.raw(),
+                    serialized_executable: bytes.as_ptr().cast(),
+                    serialized_executable_size: bytes.len(),
+                }
+            )?;
+            Executable::from_raw(self.clone(), args.loaded_executable)
+        }
+    }
+
+    pub(crate) fn api(&self) -> Api {
+        self.0.plugin.api
+    }
+
+    pub(crate) fn raw(&self) -> *mut sys::PJRT_Client {
+        self.0.raw
+    }
+
+    pub(crate) fn raw_device(&self, id: usize) -> *mut sys::PJRT_Device {
+        self.0.devices[id]
+    }
+}
+
+impl PartialEq for Client {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        // SAFETY: buffers and executables hold the client, so none is left.
+        let _ = unsafe {
+            call!(
+                self.plugin.api,
+                PJRT_Client_Destroy,
+                PJRT_Client_Destroy_Args { client: self.raw }
+            )
+        };
+    }
+}
