@@ -53,10 +53,21 @@ defmodule EXLA.Graph do
 
   @type t :: %__MODULE__{nodes: Nodes.t(), main: Nodes.region()}
 
-  @doc "Builds a program from a function that takes one value for each typespec, and returns a value or a list."
-  @spec build([Typespec.t()], function) :: t
-  def build(typespecs, fun) when is_list(typespecs) do
-    {main, {nodes, _ids}} = typespecs |> trace(fun) |> flatten_region({%Nodes{}, %{}})
+  @doc """
+  Builds a program from a function that returns a value or a list of them.
+
+  The function takes one value for each typespec or, with `arguments: :list`, a list of them all.
+  """
+  @spec build([Typespec.t()], function, keyword) :: t
+  def build(typespecs, fun, options \\ []) when is_list(typespecs) do
+    region =
+      case Keyword.validate!(options, arguments: :each)[:arguments] do
+        :each -> trace(typespecs, fun)
+        :list -> trace_list(typespecs, fun)
+        other -> raise ArgumentError, ":arguments must be :each or :list, got: #{inspect(other)}"
+      end
+
+    {main, {nodes, _ids}} = flatten_region(region, {%Nodes{}, %{}})
     %__MODULE__{nodes: nodes, main: main}
   end
 
@@ -160,10 +171,14 @@ defmodule EXLA.Graph do
             "expected a function of #{length(typespecs)} arguments, got: #{inspect(fun)}"
     end
 
+    trace_list(typespecs, &apply(fun, &1))
+  end
+
+  defp trace_list(typespecs, fun) do
     parameters =
       Enum.flat_map(typespecs, &define({:parameter, Typespec.to_native(&1)}, [], [], [&1]))
 
-    results = List.wrap(apply(fun, parameters))
+    results = List.wrap(fun.(parameters))
     typespecs(results)
     {parameters, results}
   end

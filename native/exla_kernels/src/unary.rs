@@ -54,7 +54,10 @@ pub fn run(op: Unary, x: Input<'_>, out: &mut Output<'_>) -> Result<()> {
             Rsqrt => with_float!(element, T => map(x, out, |value: T| f64::from(value).sqrt().recip() as T)),
             Exp if element == F32 => simd(x, out, || rten_vecmath::Exp {}),
             Sigmoid if element == F32 => simd(x, out, || rten_vecmath::Sigmoid {}),
-            Tanh if element == F32 => simd(x, out, || rten_vecmath::Tanh {}),
+            Tanh if element == F32 => {
+                simd(x, out, || rten_vecmath::Tanh {});
+                copy_signs(x, out);
+            }
             Log if element == F32 => simd(x, out, rten_vecmath::Ln::default),
             Log1p if element == F32 => simd(x, out, rten_vecmath::Ln1p::default),
             _ => {
@@ -80,6 +83,14 @@ fn simd<O: SimdUnaryOp<f32>>(x: Input<'_>, out: &mut Output<'_>, op: impl Fn() -
     });
 }
 
+/// The vector `tanh` makes -0.0 of 0.0.
+fn copy_signs(x: Input<'_>, out: &mut Output<'_>) {
+    for_chunks(out.values::<f32>(), 64, 1, |start, chunk| {
+        let pairs = chunk.iter_mut().zip(&x.values::<f32>()[start..]);
+        vectorized!(pairs.for_each(|(result, value)| *result = result.copysign(*value)))
+    });
+}
+
 fn scalar_function(op: Unary) -> fn(f64) -> f64 {
     match op {
         Exp => f64::exp,
@@ -96,7 +107,8 @@ fn scalar_function(op: Unary) -> fn(f64) -> f64 {
         Acos => f64::acos,
         Asin => f64::asin,
         Atan => f64::atan,
-        Acosh => libm::acosh,
+        // libm gives a number for large negative arguments.
+        Acosh => |x| if x < 1.0 { f64::NAN } else { libm::acosh(x) },
         Asinh => libm::asinh,
         Atanh => libm::atanh,
         Cbrt => f64::cbrt,

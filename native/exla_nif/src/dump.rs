@@ -29,6 +29,8 @@ struct Body {
     identity: String,
     #[prost(bytes, tag = "7")]
     code: Vec<u8>,
+    #[prost(bool, tag = "8")]
+    foreign: bool,
 }
 
 #[derive(Message)]
@@ -64,6 +66,7 @@ fn body(source: &Source, identity: &str, code: Vec<u8>) -> Vec<u8> {
         partitions,
         ordered: source.ordered,
         short: source.short,
+        foreign: source.foreign,
         identity: identity.into(),
         code,
     }
@@ -77,7 +80,7 @@ pub fn key(source: &Source, client: &Client) -> Result<String> {
 
 pub fn encode(program: &Program) -> Result<Vec<u8>> {
     // Without code, the dump is compiled again when it is loaded.
-    let code = program.executable.serialize().unwrap_or_default();
+    let code = program.code().unwrap_or_default();
     let body = body(&program.source, program.client.identity()?, code);
     Ok([MAGIC, &VERSION.to_le_bytes()[..], &Sha256::digest(&body), &body].concat())
 }
@@ -115,6 +118,7 @@ impl Dump {
             partitions: body.partitions.max(1) as usize,
             ordered: body.ordered,
             short: body.short,
+            foreign: body.foreign,
         };
         Ok(Self { source, identity: body.identity, code: body.code })
     }

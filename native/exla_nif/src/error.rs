@@ -63,7 +63,7 @@ impl Error {
             Self::Pjrt(
                 Pjrt::PluginMissing { .. } | Pjrt::PluginUnusable { .. } | Pjrt::Unsupported(_),
             ) => "plugin",
-            Self::Pjrt(Pjrt::Plugin { .. }) => "xla",
+            Self::Pjrt(Pjrt::Plugin { .. } | Pjrt::Crashed(_)) => "xla",
             Self::Ipc(Ipc::Forbidden(_) | Ipc::Unsafe(_)) => "forbidden",
             Self::Ipc(Ipc::Short { .. } | Ipc::Malformed { .. } | Ipc::Version { .. }) => {
                 "invalid_segment"

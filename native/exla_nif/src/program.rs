@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use exla_graph::{Graph, LowerOptions, Region, TensorType};
-use exla_pjrt::{CompileOptions, Executable};
+use exla_pjrt::{CompileOptions, Executable, probe};
 use parking_lot::Mutex;
 
 use crate::client::Client;
@@ -24,6 +24,8 @@ pub struct Source {
     /// Whether it has ordered calls, and so takes the run's id last.
     pub ordered: bool,
     pub short: bool,
+    /// Whether it was written elsewhere, so that nothing has kept it clear of XLA's crashes.
+    pub foreign: bool,
 }
 
 impl Source {
@@ -34,7 +36,15 @@ impl Source {
             && program.work.is_some_and(|work| work <= SHORT_PROGRAM)
             && program.parameters.len() <= 1024;
         let (text, parameters, ordered) = (program.text, program.parameters, program.ordered);
-        Ok(Self { text, parameters, aliases: options.aliases, partitions, ordered, short })
+        Ok(Self {
+            text,
+            parameters,
+            aliases: options.aliases,
+            partitions,
+            ordered,
+            short,
+            foreign: false,
+        })
     }
 
     pub fn parse(text: &[u8]) -> Result<Self> {
@@ -46,6 +56,7 @@ impl Source {
             partitions: 1,
             ordered: false,
             short: false,
+            foreign: true,
         })
     }
 
@@ -63,16 +74,31 @@ pub struct Program {
     pub client: &'static Client,
     pub source: Arc<Source>,
     pub executable: Arc<Executable>,
+    /// What it was loaded from. XLA serializes a loaded executable without its machine code.
+    loaded_from: Option<Vec<u8>>,
     /// The same code, loaded on other lanes.
     copies: Mutex<Vec<Arc<Executable>>>,
 }
 
 impl Program {
     pub fn compile(client: &'static Client, source: Arc<Source>) -> Result<Self> {
+        if source.foreign
+            && let Some(code) = probe::compile(&client.config.probe, &client.config.plugin, &source.text)?
+            // SAFETY: the same plugin has just compiled it, on this machine.
+            && let Ok(program) = unsafe { Self::load(client, source.clone(), &code) }
+        {
+            return Ok(program);
+        }
         let options = CompileOptions { partitions: source.partitions, ..CompileOptions::default() };
         let executable = source.home(client)?.compile(&source.text, &options);
         process::guard_exit_again();
-        Ok(Self { client, source, executable: executable?.into(), copies: Mutex::default() })
+        Ok(Self {
+            client,
+            source,
+            executable: executable?.into(),
+            loaded_from: None,
+            copies: Mutex::default(),
+        })
     }
 
     /// # Safety
@@ -81,7 +107,17 @@ impl Program {
         // SAFETY: the caller's promise.
         let executable = unsafe { source.home(client)?.deserialize(code) };
         process::guard_exit_again();
-        Ok(Self { client, source, executable: executable?.into(), copies: Mutex::default() })
+        Ok(Self {
+            client,
+            source,
+            executable: executable?.into(),
+            loaded_from: Some(code.into()),
+            copies: Mutex::default(),
+        })
+    }
+
+    pub fn code(&self) -> Result<Vec<u8>> {
+        Ok(self.loaded_from.clone().map_or_else(|| self.executable.serialize(), Ok)?)
     }
 
     pub fn loaded_on(&self, lane: &exla_pjrt::Client) -> Result<Arc<Executable>> {
@@ -93,7 +129,7 @@ impl Program {
             return Ok(copy.clone());
         }
         // SAFETY: the code comes straight from the same plugin.
-        copies.push(unsafe { lane.deserialize(&self.executable.serialize()?) }?.into());
+        copies.push(unsafe { lane.deserialize(&self.code()?) }?.into());
         Ok(copies[copies.len() - 1].clone())
     }
 }

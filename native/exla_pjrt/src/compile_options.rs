@@ -16,7 +16,11 @@ pub struct CompileOptions {
 
 impl Default for CompileOptions {
     fn default() -> Self {
-        Self { partitions: 1, flags: Vec::new() }
+        // Otherwise the CPU's minimum and maximum lose NaN.
+        Self {
+            partitions: 1,
+            flags: vec![("xla_cpu_enable_fast_min_max".into(), Value::Bool(false))],
+        }
     }
 }
 

@@ -23,6 +23,8 @@ pub enum Error {
     Unsupported(&'static str),
     #[error("{message}")]
     Plugin { code: Code, message: String },
+    #[error("XLA crashed while compiling this program, in a process of its own. {0}")]
+    Crashed(String),
     #[error("there is no device {id}: the client has {count}")]
     NoSuchDevice { id: usize, count: usize },
     #[error("the buffer holds {actual} elements, but {requested} were requested")]

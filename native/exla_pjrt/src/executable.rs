@@ -174,7 +174,8 @@ impl Executable {
         }
     }
 
-    /// The compiled code, for [`Client::deserialize`]. It is not stable between plugin versions.
+    /// The compiled code, for [`Client::deserialize`]. It is not stable between plugin versions,
+    /// and the CPU plugin gives it whole only for an executable that it compiled itself.
     pub fn serialize(&self) -> Result<Vec<u8>> {
         // SAFETY: the bytes are copied before their owner is deleted.
         unsafe {

@@ -1,56 +1,81 @@
-//! Trying a plugin in a process of its own.
+//! Trying a plugin, or a program, in a process of its own.
 //!
-//! A damaged library, or a mistake in `XLA_FLAGS`, makes XLA end the process that loaded it.
+//! XLA ends the process that loaded it over a damaged library, a mistake in `XLA_FLAGS`, and some
+//! programs, such as one that divides a constant by zero.
 
+use std::io::{Read, Write};
 use std::path::Path;
 use std::process::{Command, Stdio};
 
 use crate::{Client, CompileOptions, Error, Plugin, Result, Value};
 
-/// What the probe prints last if it survives. Its exit status is of no use to a parent that
+/// What the probe's output ends with if it survives. Its exit status is of no use to a parent that
 /// ignores `SIGCHLD`, as the BEAM does.
-pub const SURVIVED: &str = "exla_probe survived";
+const SURVIVED: &[u8] = b"\nexla_probe survived\n";
 
 const PROGRAM: &str = "func.func @main(%x: tensor<f32>) -> tensor<f32> {
   %y = stablehlo.add %x, %x : tensor<f32>
   return %y : tensor<f32>
 }";
 
-/// Runs the `exla_probe` executable on `plugin`, and fails if that kills it.
+/// Fails if loading `plugin` and compiling with it kills the `exla_probe` executable.
 /// Errors that the plugin reports in an orderly way are left for the real load to meet.
 pub fn check(probe: &Path, plugin: &Path) -> Result<()> {
     let path = Plugin::check_file(plugin)?;
-    let unusable = |cause| Error::PluginUnusable { path: plugin.into(), cause };
-    let cannot_run = |error| unusable(format!("cannot run {}: {error}", probe.display()));
-    let mut command = Command::new(probe);
-    let (mut output, writer) = std::io::pipe().map_err(cannot_run)?;
-    command.arg(path).stdin(Stdio::null());
-    command.stdout(writer.try_clone().map_err(cannot_run)?).stderr(writer);
-    let mut child = command.spawn().map_err(cannot_run)?;
-    drop(command);
-
-    let mut bytes = Vec::new();
-    let _ = std::io::Read::read_to_end(&mut output, &mut bytes);
-    let _ = child.wait();
-    let printed = String::from_utf8_lossy(&bytes);
-    if printed.contains(SURVIVED) {
-        return Ok(());
-    }
     let flags = std::env::var("XLA_FLAGS").map(|flags| format!(" with XLA_FLAGS={flags:?}"));
-    let first_lines: Vec<_> = printed.lines().take(4).collect();
-    Err(unusable(format!(
-        "it crashed in a trial run{}. {}",
-        flags.unwrap_or_default(),
-        first_lines.join(" ")
-    )))
+    match compile(probe, &path, PROGRAM) {
+        Err(Error::Crashed(output)) => Err(Error::PluginUnusable {
+            path: plugin.into(),
+            cause: format!("it crashed in a trial run{}. {output}", flags.unwrap_or_default()),
+        }),
+        outcome => outcome.map(drop),
+    }
 }
 
-/// What the probe does: load the plugin, then compile and run a small program.
-pub fn exercise(plugin: &Path) -> Result<()> {
-    let plugin = Plugin::load(plugin)?;
-    // The trial must not take most of a GPU's memory. The CPU plugin ignores the option.
-    let client = Client::new(plugin, &[("preallocate".into(), Value::Bool(false))])?;
-    let device = client.device(0)?;
-    let executable = client.compile(PROGRAM, &CompileOptions::default())?;
-    executable.run(&device, &[&device.buffer_from_slice(&[1.0f32], &[])?]).map(drop)
+/// Has the probe compile a program, and returns the serialized result. After an orderly error it
+/// returns nothing, and the program is safe to compile here for the message.
+pub fn compile(probe: &Path, plugin: &Path, stablehlo: &str) -> Result<Option<Vec<u8>>> {
+    let cannot_run = |error| Error::PluginUnusable {
+        path: plugin.into(),
+        cause: format!("cannot run {}: {error}", probe.display()),
+    };
+    let mut command = Command::new(probe);
+    command.arg(plugin).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut child = command.spawn().map_err(cannot_run)?;
+    let (input, output, log) = (child.stdin.take(), child.stdout.take(), child.stderr.take());
+    let (output, log) = std::thread::scope(|scope| {
+        scope.spawn(|| input.map(|mut input| input.write_all(stablehlo.as_bytes())));
+        let log = scope.spawn(|| read_all(log));
+        (read_all(output), log.join().unwrap_or_default())
+    });
+    let _ = child.wait();
+
+    match output.strip_suffix(SURVIVED) {
+        Some(code) => Ok((!code.is_empty()).then(|| code.into())),
+        None => {
+            let log = String::from_utf8_lossy(&log);
+            Err(Error::Crashed(log.lines().take(4).collect::<Vec<_>>().join(" ")))
+        }
+    }
+}
+
+fn read_all(pipe: Option<impl Read>) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    let _ = pipe.map(|mut pipe| pipe.read_to_end(&mut bytes));
+    bytes
+}
+
+/// The probe's side: compiles its standard input with `plugin`, and writes the result.
+pub fn serve(plugin: &Path) -> std::io::Result<()> {
+    let program = std::io::read_to_string(std::io::stdin())?;
+    let compile = || {
+        // The trial must not take most of a GPU's memory. The CPU plugin ignores the option.
+        let options = [("preallocate".into(), Value::Bool(false))];
+        let client = Client::new(Plugin::load(plugin)?, &options)?;
+        client.compile(&program, &CompileOptions::default())?.serialize()
+    };
+    let mut output = std::io::stdout().lock();
+    output.write_all(&compile().unwrap_or_default())?;
+    output.write_all(SURVIVED)?;
+    output.flush()
 }

@@ -284,18 +284,29 @@ impl<'a> Walker<'a> {
 impl Writer {
     /// The value in the type that it has in memory.
     pub fn pack(&mut self, x: &Value) -> Value {
-        if x.declared.is_packed() {
-            self.emit("convert", &[x], "", x.declared, &x.dims)
-        } else {
-            x.clone()
+        if !x.declared.is_packed() {
+            return x.clone();
         }
+        let fenced = self.fence(x);
+        self.emit("convert", &[&fenced], "", x.declared, &x.dims)
     }
 
     /// The inverse of [`Self::pack`].
     pub fn unpack(&mut self, x: &Value) -> Value {
-        let mut value = self.convert(x, x.element.unpacked());
+        if !x.element.is_packed() {
+            return x.clone();
+        }
+        let bytes = self.convert(x, x.element.unpacked());
+        let mut value = self.fence(&bytes);
         value.declared = x.element;
         value
+    }
+
+    /// Keeps XLA from moving a transposition onto packed data, which makes it abort.
+    fn fence(&mut self, x: &Value) -> Value {
+        let flat = self.reshape(x, &[x.dims.iter().product()]);
+        let held = self.map("optimization_barrier", &[&flat]);
+        self.reshape(&held, &x.dims)
     }
 
     /// Emits a call to an FFI handler, which gets and gives row-major data.

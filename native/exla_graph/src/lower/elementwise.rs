@@ -146,6 +146,9 @@ impl Writer {
         let name = match op {
             Pow if left.element.is_integer() => return self.integer_power(left, right),
             Pow => "power",
+            Quotient | Remainder if left.element.is_integer() => {
+                return self.integer_division(op, left, right);
+            }
             Quotient => "divide",
             Min => "minimum",
             Max => "maximum",
@@ -158,6 +161,19 @@ impl Writer {
             Add | Subtract | Multiply | Divide | Remainder | Atan2 => op.name(),
         };
         self.map(name, &[left, right])
+    }
+
+    /// XLA defines division by zero, but dies of SIGFPE when it folds one between constants.
+    fn integer_division(&mut self, op: Binary, left: &Value, right: &Value) -> Value {
+        let (zero, one) = (self.integer(0, right), self.integer(1, right));
+        let by_zero = self.compare("EQ", right, &zero);
+        let divisor = self.select(&by_zero, &one, right);
+        let (name, fallback) = match op {
+            Binary::Quotient => ("divide", self.integer(-1, left)),
+            _ => ("remainder", left.clone()),
+        };
+        let result = self.map(name, &[left, &divisor]);
+        self.select(&by_zero, &fallback, &result)
     }
 
     /// XLA's own integer power reads only six bits of the exponent.

@@ -28,6 +28,9 @@ impl Writer {
         if x.rank() == 0 {
             return x.clone();
         }
+        // XLA would fold a window over a constant with an interpreter, a thousand times slower.
+        let large = x.dims.iter().product::<usize>() > 4096;
+        let x = &if large { self.map("optimization_barrier", &[x]) } else { x.clone() };
         let (operands, results) = ([x, initial], [self.fresh(x.element, dims)]);
         self.open("reduce_window", &operands, &results);
         self.scalar_region(&[x.element; 2], |w, p| vec![w.combine(reducer.binary(), &p[0], &p[1])]);

@@ -4,7 +4,7 @@ use std::fmt::{self, Display, Write};
 
 use super::Precision;
 use crate::ElementType::{self, F64, Pred, S64, U64};
-use crate::{Dims, TensorType, packing};
+use crate::{Class, Dims, TensorType, packing};
 
 /// An SSA value.
 #[derive(Clone)]
@@ -247,8 +247,16 @@ impl Writer {
 
     /// `direction` is one of `EQ`, `NE`, `LT`, `LE`, `GT` and `GE`.
     pub fn compare(&mut self, direction: &str, left: &Value, right: &Value) -> Value {
-        let attributes =
-            format!("comparison_direction = #stablehlo<comparison_direction {direction}>");
+        // The type is optional, but without it XLA folds signed constants as unsigned ones.
+        let kind = match left.element.class() {
+            Class::Signed => "SIGNED",
+            Class::Unsigned | Class::Pred => "UNSIGNED",
+            Class::Float | Class::Complex => "FLOAT",
+        };
+        let attributes = format!(
+            "comparison_direction = #stablehlo<comparison_direction {direction}>, \
+             compare_type = #stablehlo<comparison_type {kind}>"
+        );
         self.emit("compare", &[left, right], &attributes, Pred, &left.dims)
     }
 

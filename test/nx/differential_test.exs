@@ -1,0 +1,117 @@
+defmodule EXLA.DifferentialTest do
+  # Every operation, for every type that it takes, with random shapes and options, against
+  # Nx.BinaryBackend: eagerly on the host, eagerly on an opaque device, and compiled.
+  use EXLA.Test.NxCase, async: true
+
+  alias EXLA.Test.Cases
+
+  for {name, types} <- Cases.operations() do
+    test "#{name} agrees with Nx.BinaryBackend" do
+      seed(unquote(name))
+
+      cases =
+        Nx.with_default_backend(Nx.BinaryBackend, fn ->
+          for type <- unquote(types), _ <- 1..rounds(2, 12) do
+            {fun, arguments} = Cases.new(unquote(name), type)
+            {fun, arguments, reference(fun, arguments)}
+          end
+        end)
+
+      for call <- cases, do: check(call, :eager, eager(call, :host))
+      for call <- Enum.take_random(cases, 2), do: check(call, :device, eager(call, :device))
+
+      folded = Enum.take_random(cases, rounds(6, 40))
+
+      for {call, result} <- Enum.zip(folded, as_constants(folded)),
+          do: check(call, :constants, result)
+
+      for batch <- Enum.chunk_every(cases, 40),
+          {call, result} <- Enum.zip(batch, compiled(batch)) do
+        check(call, :compiled, result)
+      end
+    end
+  end
+
+  # Nx.BinaryBackend cannot do most things on packed integers, nor pad one type with another. Then
+  # the same call on wider operands is the reference, wrapped or rounded to the result's type.
+  defp reference(fun, arguments) do
+    result = apply(fun, arguments)
+
+    for x <- Nx.Defn.Composite.flatten_list([result]),
+        do: true = bit_size(Nx.to_binary(x)) == Nx.bit_size(x)
+
+    result
+  rescue
+    _ ->
+      template = Nx.Defn.debug_expr_apply(fun, arguments)
+      wide = apply(fun, Enum.map(arguments, &retype(&1, wider(&1.type))))
+
+      template
+      |> Nx.Defn.Composite.traverse(Nx.Defn.Composite.flatten_list([wide]), fn out, [x | rest] ->
+        {retype(x, out.type), rest}
+      end)
+      |> elem(0)
+  end
+
+  defp wider({kind, bits}) when kind in [:s, :u], do: {kind, max(bits, 32)}
+  defp wider({_, bits} = type), do: if(bits < 32, do: {:f, 32}, else: type)
+
+  defp retype(%{type: type} = x, type), do: x
+
+  defp retype(x, type),
+    do: %{x | type: type, data: Nx.tensor(Nx.to_flat_list(x), type: type).data}
+
+  defp eager({fun, arguments, _}, client) do
+    backend = {EXLA.Backend, client: client}
+
+    Nx.with_default_backend(backend, fn ->
+      apply(fun, Enum.map(arguments, &Nx.backend_copy(&1, backend)))
+    end)
+  end
+
+  # One program for many calls, since compiling dominates.
+  defp compiled(batch) do
+    funs = Enum.map(batch, &elem(&1, 0))
+
+    all = fn arguments ->
+      funs
+      |> Enum.zip_with(Tuple.to_list(arguments), &apply(&1, Tuple.to_list(&2)))
+      |> List.to_tuple()
+    end
+
+    arguments = batch |> Enum.map(&List.to_tuple(elem(&1, 1))) |> List.to_tuple()
+    all |> EXLA.jit_apply([arguments], cache: false) |> Tuple.to_list()
+  end
+
+  # XLA folds constants with code of its own.
+  defp as_constants(batch) do
+    call = fn {fun, arguments, _} -> apply(fun, Enum.map(arguments, &Nx.Defn.Expr.tensor/1)) end
+
+    fn -> batch |> Enum.map(call) |> List.to_tuple() end
+    |> EXLA.jit_apply([], cache: false)
+    |> Tuple.to_list()
+  end
+
+  defp check({fun, arguments, expected}, route, actual) do
+    for result <- Nx.Defn.Composite.flatten_list([actual]),
+        do: assert(is_struct(result.data, EXLA.Backend))
+
+    context =
+      "#{route}, on #{inspect(arguments)} with #{inspect(Function.info(fun, :env), charlists: :as_lists)}"
+
+    assert_close(
+      actual,
+      expected,
+      tolerance(hd(Nx.Defn.Composite.flatten_list([expected])).type),
+      context
+    )
+  end
+
+  # Nx.BinaryBackend truncates narrow floats, at times after every step, where we round once.
+  defp tolerance({:f, 8}), do: 0.51
+  defp tolerance({:f8_e4m3fn, 8}), do: 0.26
+  defp tolerance({:bf, 16}), do: 0.02
+  defp tolerance({:f, 16}), do: 0.003
+  defp tolerance(type) when type in [f: 64, c: 128], do: 1.0e-6
+  defp tolerance(_type), do: 1.0e-5
+end

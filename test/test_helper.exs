@@ -1,0 +1,27 @@
+Code.require_file("../examples/support/peer.exs", __DIR__)
+
+Application.put_env(:exla, :add_backend_on_inspect, false)
+
+# `:device` is the CPU plugin treated as an accelerator: its memory is opaque and XLA runs every op.
+# Under `make test-gpu` it is a real one.
+device =
+  if System.get_env("EXLA_TEST_GPU"),
+    do: [platform: :cuda],
+    else: [platform: :pjrt_plugin, plugin_path: EXLA.Client.Config.fetch!(:host).plugin]
+
+Application.put_env(:exla, :default_client, :host)
+
+Application.put_env(:exla, :clients,
+  host: [device_count: 4],
+  other_host: [device_count: 1],
+  device: device
+)
+
+root? = File.stat!("/proc/self").uid == 0
+exclude = [gpu: !System.get_env("EXLA_TEST_GPU"), root: not root?]
+
+ExUnit.start(
+  timeout: if(System.get_env("EXLA_TEST_LONG"), do: :infinity, else: 300_000),
+  assert_receive_timeout: 10_000,
+  exclude: for({tag, true} <- exclude, do: tag)
+)
