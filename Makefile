@@ -8,7 +8,7 @@ WITH := CACHE="$(CACHE)" scripts/with-toolchain
 CARGO := cd native && cargo
 PLUGIN = $(shell ls "$(CACHE)"/plugins/cpu-*/xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so 2>/dev/null | head -1)
 
-.PHONY: build demo run test test-elixir test-rust lint format bindings clean
+.PHONY: build demo run test test-elixir test-rust bench lint format bindings clean
 
 build:
 	@$(WITH) mix compile
@@ -29,6 +29,16 @@ test-rust: build
 
 test-elixir:
 	@$(WITH) mix test --warnings-as-errors $(ARGS)
+
+BENCH_ENV := $(CACHE)/bench-env
+
+bench: $(BENCH_ENV)/installed
+	@BENCH_PYTHON="$(BENCH_ENV)/bin/python" $(WITH) mix run bench/run.exs $(ARGS)
+
+$(BENCH_ENV)/installed: bench/requirements.txt
+	python3 -m venv "$(BENCH_ENV)"
+	"$(BENCH_ENV)/bin/pip" install --quiet -r $<
+	touch "$@"
 
 format:
 	$(CARGO) fmt

@@ -15,6 +15,7 @@ defmodule EXLA.MixProject do
       build_path: Path.join("_build", NxSource.label()),
       elixirc_paths:
         layers("lib") ++ if(Mix.env() == :test, do: layers("test/support"), else: []),
+      consolidate_protocols: Mix.env() != :test,
       test_paths: ["test"],
       test_load_filters: [&test_file?/1],
       test_ignore_filters: [&(not test_file?(&1))],

@@ -64,7 +64,7 @@ defmodule EXLA.Defn.Captures do
   @spec rejection?(Exception.t()) :: boolean
   def rejection?(error) do
     is_struct(error, Nx.Defn.IncompatibleBackendsError) or
-      (is_struct(error, ArgumentError) and error.message =~ "allocated on EXLA.Backend")
+      (is_struct(error, ArgumentError) and error.message =~ "EXLA.Backend")
   end
 
   @doc "Replaces the captures in `term`, or the hidden parameters that stand for them, for `restore/2`."

@@ -220,7 +220,9 @@ defmodule EXLA.Defn.Lower do
 
       {:skip, {op, _operands}} ->
         state = if Plan.ambiguous?(block), do: %{state | wants_plan: 2}, else: state
-        add(state, {:op, op, Ops.block_type(block, results)}, ids, length(results))
+        {ids, state} = add(state, {:op, op, Ops.block_type(block, results)}, ids, length(results))
+        # Some defaults give another type than their block promises, and Nx goes by the default.
+        convert(ids, Enum.map(results, & &1.type), state)
 
       {:skip, nil} ->
         function(default, ids, state)
@@ -238,11 +240,7 @@ defmodule EXLA.Defn.Lower do
           {ids, state}
 
         types when length(types) == length(ids) ->
-          ids
-          |> Enum.zip(types)
-          |> Enum.map_reduce(state, fn {id, type}, state ->
-            add(state, {:op, :as_type, Nx.Type.normalize!(type)}, [id])
-          end)
+          convert(ids, Enum.map(types, &Nx.Type.normalize!/1), state)
 
         other ->
           raise ArgumentError,
@@ -250,6 +248,10 @@ defmodule EXLA.Defn.Lower do
       end
 
     call(spec.call_target_name, spec.attributes, ids, results, false, state)
+  end
+
+  defp convert(ids, types, state) do
+    ids |> Enum.zip(types) |> Enum.map_reduce(state, fn {id, type}, state -> add(state, {:op, :as_type, type}, [id]) end)
   end
 
   defp observe(callback, observed, also_passed, state) do

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use exla_pjrt::{Plugin, Value};
 use once_cell::sync::OnceCell;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use rustler::Atom;
 
 use crate::error::Result;
@@ -34,6 +34,8 @@ pub struct Config {
 pub struct Client {
     pub config: Config,
     pub main: exla_pjrt::Client,
+    /// A sharded run has `main` to itself. XLA ends the process if one part waits long for another.
+    pub turn: RwLock<()>,
     pub lanes: Lanes,
     /// The bytes in use on each device, their sum, and the highest that the sum has been.
     pub usage: Vec<AtomicUsize>,
@@ -84,7 +86,7 @@ impl Client {
         let client = Self {
             config,
             main,
-            lanes: Lanes::new(plugin),
+            turn: RwLock::new(()), lanes: Lanes::new(plugin),
             usage,
             allocated: 0.into(),
             peak: 0.into(),

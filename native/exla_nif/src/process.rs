@@ -15,7 +15,7 @@ pub fn prepare() {
             if libc::dladdr(prepare as *const c_void, &raw mut library) != 0 {
                 libc::dlopen(library.dli_fname, libc::RTLD_NOW | libc::RTLD_NODELETE);
             }
-            libc::setenv(c"TF_CPP_MIN_LOG_LEVEL".as_ptr(), c"1".as_ptr(), 0);
+            libc::setenv(c"TF_CPP_MIN_LOG_LEVEL".as_ptr(), c"2".as_ptr(), 0);
         }
         guard_exit();
     });

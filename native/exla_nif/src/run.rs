@@ -60,11 +60,10 @@ impl Program {
             (on_host && self.source.ordered).then(|| self.client.lanes.take()).transpose()?;
         let copy = lane.as_ref().map(|lane| self.loaded_on(&lane.client)).transpose()?;
         let executable = copy.as_ref().unwrap_or(&self.executable);
-        let device = executable.client().device(if *executable.client() == self.client.main {
-            place.device
-        } else {
-            0
-        })?;
+        let on_main = *executable.client() == self.client.main;
+        let device = executable.client().device(if on_main { place.device } else { 0 })?;
+        // A callback may itself run a program on this client.
+        let _turn = on_main.then(|| self.client.turn.read_recursive());
         if aliasing == Aliasing::Fill {
             self.separate_slots(&mut arguments)?;
         }
@@ -157,8 +156,8 @@ impl Program {
         let buffers = arguments.iter().zip(&places).map(on_device).collect::<Result<Vec<_>>>()?;
         let borrowed: Vec<Vec<_>> =
             buffers.iter().map(|shard| shard.iter().map(|buffer| &**buffer).collect()).collect();
-        let outputs =
-            self.executable.run_sharded(&borrowed.iter().map(Vec::as_slice).collect::<Vec<_>>())?;
+        let _turn = self.client.turn.write();
+        let outputs = self.executable.run_sharded(&borrowed.iter().map(Vec::as_slice).collect::<Vec<_>>())?;
         let types = self.executable.result_types();
         let each = outputs.into_iter().zip(places);
         each.map(|(shard, place)| {

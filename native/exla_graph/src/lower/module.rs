@@ -45,12 +45,14 @@ impl Sharding {
         if size(&used) == 1 {
             return Ok((shard, "{replicated}".into()));
         }
+        // XLA silently drops a sharding that transposes a single axis.
+        let order: Dims = used.iter().chain(&unused).copied().collect();
+        let transpose = if order.is_sorted() { String::new() } else { format!("T({})", join(&order)) };
         let notation = format!(
-            "{{devices=[{}, {}]<=[{}]T({}) last_tile_dim_replicate}}",
+            "{{devices=[{}, {}]<=[{}]{transpose} last_tile_dim_replicate}}",
             join(&tiles),
             size(&unused),
-            join(&self.mesh),
-            join(used.iter().chain(&unused))
+            join(&self.mesh)
         );
         Ok((shard, notation))
     }

@@ -1,0 +1,115 @@
+defmodule EXLA.CachesTest do
+  # These change the application's configuration or count all of its memory.
+  use EXLA.Test.NxCase, async: false
+
+  import ExUnit.CaptureLog
+
+  @moduletag :tmp_dir
+
+  defp configure(key, value) do
+    Application.put_env(:exla, key, value)
+    on_exit(fn -> Application.delete_env(:exla, key) end)
+  end
+
+  defp adder(n), do: &Nx.add(&1, n)
+
+  # What a newly started node does.
+  defp origin(n, options) do
+    :ets.delete_all_objects(EXLA.Cache)
+    [event] = compilations(fn -> assert_values(EXLA.jit_apply(adder(n), [1], options), n + 1) end)
+    event.origin
+  end
+
+  test "the memory cache drops the least recently used program" do
+    configure(:cache_size, 2)
+    for n <- [1, 2, 1, 3], do: EXLA.jit_apply(adder(n), [0])
+    assert Enum.map(1..3, &EXLA.cached?(adder(&1), [0])) == [true, false, true]
+  end
+
+  test "cache: false compiles every time" do
+    assert [_, _] = compilations(fn -> for _ <- 1..2, do: EXLA.jit_apply(adder(1), [0], cache: false) end)
+  end
+
+  test "a function that keeps recompiling is warned about once" do
+    log = capture_log(fn -> for size <- 1..70, do: EXLA.jit_apply(fn x -> x end, [Nx.iota({size})]) end)
+    assert [_] = Regex.scan(~r/has compiled .* 32 times/, log)
+  end
+
+  test "a recompiled module's function is compiled again" do
+    for n <- 1..2 do
+      [{module, _}] = Code.compile_string("defmodule EXLA.CachesTest.Reloaded, do: def(f(x), do: Nx.add(x, #{n}))")
+      assert_values(EXLA.jit_apply(Function.capture(module, :f, 1), [0]), n)
+      :code.delete(module)
+      :code.purge(module)
+    end
+  end
+
+  test "one path gives each function its own program", %{tmp_dir: directory} do
+    options = [cache: Path.join(directory, "new/folder/model")]
+    assert Enum.map([1, 2, 1, 2], &origin(&1, options)) == [:compiled, :compiled, :loaded, :loaded]
+  end
+
+  test "the cache directory serves every function, by program and options", %{tmp_dir: directory} do
+    configure(:cache_dir, directory)
+    assert [origin(1, []), origin(1, []), origin(2, []), origin(1, cache: false)] == [:compiled, :loaded, :compiled, :compiled]
+    assert for(name <- File.ls!(directory), do: Bitwise.band(File.stat!(Path.join(directory, name)).mode, 0o777)) == [0o600, 0o600]
+  end
+
+  test "a damaged, foreign or world-writable file is compiled again and replaced", %{tmp_dir: directory} do
+    configure(:cache_dir, directory)
+    origin(1, [])
+    [path] = Path.wildcard(Path.join(directory, "*"))
+    good = File.read!(path)
+
+    for spoil <- [
+          &File.write!(&1, binary_part(good, 0, 1000)),
+          &File.write!(&1, binary_part(good, 0, byte_size(good) - 100) <> <<0::800>>),
+          &File.cp!("test/fixtures/executable_v1.bin", &1),
+          &File.chmod!(&1, 0o666)
+        ] do
+      spoil.(path)
+      assert [origin(1, []), origin(1, [])] == [:compiled, :loaded]
+    end
+  end
+
+  test "a cache that cannot be written is a warning", %{tmp_dir: directory} do
+    assert capture_log(fn -> assert origin(1, cache: directory) == :compiled end) =~ "could not write its cache file"
+  end
+
+  test "nodes that fill one cache at once leave a whole file", %{tmp_dir: directory} do
+    require Peer
+    path = Path.join(directory, "shared")
+    program = "func.func @main() -> tensor<ui8> {\n%x = stablehlo.constant dense<7> : tensor<ui8>\nreturn %x : tensor<ui8>\n}"
+    compile = &Peer.on(&1, [program: program, path: path], do: EXLA.Executable.compile(program, cache: path).origin)
+    Task.await_many(for(peer <- [start_peer(), start_peer(), start_peer()], do: Task.async(fn -> compile.(peer) end)), 60_000)
+    assert {File.ls!(directory), compile.(start_peer())} == {["shared"], :loaded}
+  end
+
+  test "memory statistics count each device, the peak, and shared memory apart" do
+    statistics = fn -> EXLA.Client.get_memory_statistics(:host) end
+    collect_garbage()
+    EXLA.Client.reset_peak_memory(:host)
+    before = statistics.()
+
+    x = Nx.from_binary(<<0::8_000_000>>, :u8, backend: {EXLA.Backend, device_id: 3})
+    y = EXLA.jit_apply(&Nx.add(&1, &1), [x])
+    assert statistics.().per_device[3] - before.per_device[3] == 2_000_000
+    Nx.backend_deallocate(y)
+    Nx.to_pointer(x, mode: :ipc)
+
+    now = statistics.()
+    assert now.per_device[3] == before.per_device[3]
+    assert now.peak >= now.allocated + 2_000_000
+    assert File.stat!(segment_path(Nx.to_pointer(x, mode: :ipc))).size in 1_000_000..now.shared
+    EXLA.Client.reset_peak_memory(:host)
+    assert statistics.().peak < now.peak
+  end
+
+  test "dead tensors are collected with no help" do
+    EXLA.Client.reset_peak_memory(:host)
+    before = EXLA.Client.get_memory_statistics(:host).allocated
+    x = Nx.broadcast(1.0, {4 * 1024 * 1024})
+    assert_values(Enum.reduce(1..300, x, fn _, sum -> Nx.add(sum, x) end)[0], 301.0)
+    assert EXLA.Client.get_memory_statistics(:host).peak - before < 400 * 1024 * 1024
+  end
+end
