@@ -8,7 +8,7 @@ WITH := CACHE="$(CACHE)" scripts/with-toolchain
 CARGO := cd native && cargo
 PLUGIN = $(shell ls "$(CACHE)"/plugins/cpu-*/xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so 2>/dev/null | head -1)
 
-.PHONY: build demo run test test-elixir test-rust bench lint format bindings clean
+.PHONY: build demo run test test-elixir test-rust bench lint lint-elixir format bindings clean
 
 build:
 	@$(WITH) mix compile
@@ -40,7 +40,34 @@ $(BENCH_ENV)/installed: bench/requirements.txt
 	"$(BENCH_ENV)/bin/pip" install --quiet -r $<
 	touch "$@"
 
-format:
+RUFF := $(CACHE)/ruff-0.17.8/bin/ruff
+
+lint: $(RUFF)
+	$(CARGO) fmt --all --check
+	rustfmt --check --edition 2024 --config-path native examples/*.rs
+	$(CARGO) clippy --release --locked --all-targets -- -D warnings
+	"$(RUFF)" check --quiet . && "$(RUFF)" format --check --quiet .
+	@$(WITH) $(MAKE) --no-print-directory lint-elixir
+
+# The second command compiles the tests and runs none of them.
+lint-elixir:
+	mix format --check-formatted
+	MIX_ENV=test mix do compile --force --warnings-as-errors + test --warnings-as-errors --exclude test --exclude doctest >/dev/null
+	mix compile --force --warnings-as-errors
+	mix run --no-start scripts/dialyzer.exs
+
+$(RUFF):
+	python3 -m pip install --quiet --target "$(CACHE)/ruff-0.17.8" ruff==0.17.8
+
+# Needs `cargo install bindgen-cli`, and libclang.
+bindings: build
+	{ echo "// Generated from the CPU plugin wheel's pjrt_c_api.h by \`make bindings\`. Do not edit."; \
+	  bindgen "$(dir $(PLUGIN))include/pjrt_c_api.h" --no-doc-comments --no-layout-tests --with-derive-default \
+	    --no-prepend-enum-name --allowlist-type 'PJRT_.*' --allowlist-var 'PJRT_API_.*' \
+	    --rust-edition 2024 --rust-target 1.85; } > native/exla_pjrt/src/sys/pjrt.rs
+
+format: $(RUFF)
+	"$(RUFF)" format --quiet .
 	$(CARGO) fmt
 	@$(WITH) mix format
 

@@ -45,10 +45,23 @@ defmodule Bench do
   end
 
   defp start(peer) do
-    arguments = if peer == "processes", do: ["bench/process_peers.py"], else: ["bench/peers.py", peer]
+    arguments =
+      if peer == "processes", do: ["bench/process_peers.py"], else: ["bench/peers.py", peer]
+
     # A pinned OpenBLAS kernel would slow NumPy down.
-    env = [{~c"OPENBLAS_CORETYPE", false}, {~c"OPENBLAS_L2_SIZE", false}, {~c"JAX_PLATFORMS", ~c"cpu"}]
-    Port.open({:spawn_executable, System.fetch_env!("BENCH_PYTHON")}, [:binary, :exit_status, line: 65_536, args: arguments, env: env])
+    env = [
+      {~c"OPENBLAS_CORETYPE", false},
+      {~c"OPENBLAS_L2_SIZE", false},
+      {~c"JAX_PLATFORMS", ~c"cpu"}
+    ]
+
+    Port.open({:spawn_executable, System.fetch_env!("BENCH_PYTHON")}, [
+      :binary,
+      :exit_status,
+      line: 65_536,
+      args: arguments,
+      env: env
+    ])
   end
 
   @doc "Normal values, the same in every run."
@@ -64,7 +77,8 @@ defmodule Bench do
 
   `checked` is the position of the result to compare, among several, for them and for us.
   """
-  @spec peers(keyword, String.t(), [Nx.Tensor.t()], term, {integer, integer}) :: keyword(contender)
+  @spec peers(keyword, String.t(), [Nx.Tensor.t()], term, {integer, integer}) ::
+          keyword(contender)
   def peers(peers, work, inputs, result, {theirs, ours} \\ {0, 0}) do
     directory = Path.join(System.tmp_dir!(), "exla_bench_#{System.pid()}")
     File.mkdir_p!(directory)
@@ -82,7 +96,10 @@ defmodule Bench do
     contenders =
       for {label, peer} <- peers do
         actual = ask(peer, ["prepare", work, files, theirs])
-        abs(actual - expected) <= 2.0e-3 * expected || raise "#{work}: #{label} got #{actual}, and we got #{expected}"
+
+        abs(actual - expected) <= 2.0e-3 * expected ||
+          raise "#{work}: #{label} got #{actual}, and we got #{expected}"
+
         {label, &ask(peer, ["time", &1])}
       end
 
@@ -103,7 +120,8 @@ defmodule Bench do
     |> Enum.zip_with(contenders, &{elem(&2, 0), &1})
   end
 
-  defp calibrate(fun), do: Enum.reduce(1..3, 1, fn _, count -> max(round(@round_seconds / fun.(count)), 1) end)
+  defp calibrate(fun),
+    do: Enum.reduce(1..3, 1, fn _, count -> max(round(@round_seconds / fun.(count)), 1) end)
 
   @spec median([number]) :: number
   def median(times), do: Enum.at(Enum.sort(times), div(length(times), 2))
@@ -118,7 +136,10 @@ defmodule Bench do
 
   @spec row(String.t(), String.t(), String.t(), float, number, String.t()) :: float
   def row(name, ours, theirs, ratio, target, rest \\ "") do
-    IO.puts("| #{name} | #{ours} | #{theirs} | #{digits(ratio)} | #{target}#{if ratio > target, do: " (missed)"} | #{rest} |")
+    IO.puts(
+      "| #{name} | #{ours} | #{theirs} | #{digits(ratio)} | #{target}#{if ratio > target, do: " (missed)"} | #{rest} |"
+    )
+
     Process.put(:rows, Process.get(:rows, []) ++ [{name, ratio, target}])
     ratio
   end
@@ -128,11 +149,16 @@ defmodule Bench do
     {sorted, middle} = {Enum.sort(times), median(times)}
     quarter = div(length(times), 4)
     spread = (Enum.at(sorted, -1 - quarter) - Enum.at(sorted, quarter)) / 2 / middle
-    {scale, unit} = Enum.find([{1, "s"}, {1.0e3, "ms"}], {1.0e6, "µs"}, &(middle * elem(&1, 0) >= 1))
+
+    {scale, unit} =
+      Enum.find([{1, "s"}, {1.0e3, "ms"}], {1.0e6, "µs"}, &(middle * elem(&1, 0) >= 1))
+
     "#{digits(middle * scale)} #{unit} ±#{round(100 * spread)}%"
   end
 
   @spec digits(number) :: String.t()
   def digits(number) when number <= 0, do: "0"
-  def digits(number), do: :erlang.float_to_binary(number / 1, decimals: max(2 - floor(:math.log10(number)), 0))
+
+  def digits(number),
+    do: :erlang.float_to_binary(number / 1, decimals: max(2 - floor(:math.log10(number)), 0))
 end

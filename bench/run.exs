@@ -2,7 +2,9 @@
 
 Code.ensure_loaded?(Nx) || Mix.raise("the benchmarks go through Nx, which is not installed")
 Code.require_file("../examples/support/peer.exs", __DIR__)
-for file <- ~w(harness eager compiled sharing chart), do: Code.require_file("#{file}.exs", __DIR__)
+
+for file <- ~w(harness eager compiled sharing chart),
+    do: Code.require_file("#{file}.exs", __DIR__)
 
 Nx.global_default_backend({EXLA.Backend, client: :host})
 Application.put_env(:exla, :default_client, :host)
@@ -12,8 +14,13 @@ EXLA.Client.fetch!(:host)
 monitor = spawn(fn -> Process.sleep(:infinity) end)
 :erlang.system_monitor(monitor, long_schedule: 2)
 
-[_, processor] = Regex.run(~r/model name\s*: (.*)/, File.read!("/proc/cpuinfo")) || [nil, "unknown"]
-IO.puts("#{processor}, #{System.schedulers_online()} cores. Medians, ± half the interquartile range.\n")
+[_, processor] =
+  Regex.run(~r/model name\s*: (.*)/, File.read!("/proc/cpuinfo")) || [nil, "unknown"]
+
+IO.puts(
+  "#{processor}, #{System.schedulers_online()} cores. Medians, ± half the interquartile range.\n"
+)
+
 IO.puts("| Work | EXLA | Peer | Ratio | Target | Beside them |\n|---|---|---|---|---|---|")
 Enum.each([Bench.Eager, Bench.Compiled, Bench.Sharing], & &1.run())
 
@@ -24,4 +31,5 @@ for {place, times} <- Enum.group_by(events, &elem(&1, 3)[:out], &elem(&1, 3)[:ti
   IO.puts("  #{inspect(place)}: #{length(times)}, at most #{Enum.max(times)} ms")
 end
 
-if path = System.get_env("BENCH_CHART"), do: File.write!(path, Bench.Chart.svg(Process.get(:rows)))
+if path = System.get_env("BENCH_CHART"),
+  do: File.write!(path, Bench.Chart.svg(Process.get(:rows)))

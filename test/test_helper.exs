@@ -18,7 +18,7 @@ Application.put_env(:exla, :clients,
 )
 
 root? = File.stat!("/proc/self").uid == 0
-exclude = [gpu: !System.get_env("EXLA_TEST_GPU"), root: not root?]
+exclude = [gpu: !System.get_env("EXLA_TEST_GPU"), root: not root?, soak: true]
 
 ExUnit.start(
   timeout: if(System.get_env("EXLA_TEST_LONG"), do: :infinity, else: 300_000),

@@ -117,7 +117,8 @@ defmodule EXLA.Defn do
 
     :telemetry.execute([:exla, :compilation], measurements, %{key: key, origin: executable.origin})
 
-    if options.cache && not options.expect_many_shapes, do: Cache.count_compilation(Terms.code(key), inspect(key))
+    if options.cache && not options.expect_many_shapes,
+      do: Cache.count_compilation(Terms.code(key), inspect(key))
 
     if options.debug do
       Logger.debug(

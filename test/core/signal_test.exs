@@ -10,7 +10,12 @@ defmodule EXLA.SignalTest do
 
   test "a signal sets or adds, and returns the old value" do
     pad = Signal.new({2, 2})
-    assert [Signal.signal(pad, [1, 0], value: 7), Signal.signal(pad, [1, 0], op: :add, value: 2 ** 32 - 2)] == [0, 7]
+
+    assert [
+             Signal.signal(pad, [1, 0], value: 7),
+             Signal.signal(pad, [1, 0], op: :add, value: 2 ** 32 - 2)
+           ] == [0, 7]
+
     assert Signal.read(pad) == [[0, 0], [5, 0]]
   end
 
@@ -54,14 +59,17 @@ defmodule EXLA.SignalTest do
     pad = Signal.new({2})
 
     for {fun, cause} <- [
-          {fn -> Signal.stack([pad, Signal.new({3})]) end, ~r/different shapes: \[\{2\}, \{3\}\]/},
+          {fn -> Signal.stack([pad, Signal.new({3})]) end,
+           ~r/different shapes: \[\{2\}, \{3\}\]/},
           {fn -> Signal.signal(pad, [2]) end, ~r/index \[2\] is out of range/},
           {fn -> Signal.wait(pad, [-1]) end, ~r/index \[-1\] is out of range/},
           {fn -> Signal.wait(pad, [0, 0]) end, ~r/out of range/},
           {fn -> Signal.signal(pad, [0], value: 2 ** 32) end, ~r/from 0 to 2\^32 - 1/},
           {fn -> Signal.signal(pad, [0], op: :xor) end, ~r/:op must be/},
-          {fn -> Signal.from_pointer(Pointer.export(bytes("abcd"), mode: :ipc)) end, ~r/holds a tensor, not a signal pad/},
-          {fn -> Barrier.join(Signal.to_pointer(pad), 0) end, ~r/holds a signal pad, not a barrier/},
+          {fn -> Signal.from_pointer(Pointer.export(bytes("abcd"), mode: :ipc)) end,
+           ~r/holds a tensor, not a signal pad/},
+          {fn -> Barrier.join(Signal.to_pointer(pad), 0) end,
+           ~r/holds a signal pad, not a barrier/},
           {fn -> Barrier.new(0) end, ~r/from 1 to 4096/}
         ] do
       assert_raise ArgumentError, cause, fun
@@ -78,7 +86,10 @@ defmodule EXLA.SignalTest do
   end
 
   test "pads and barriers of version 1 open" do
-    for {file, use} <- [signal_v1: &assert(Signal.read(Signal.from_pointer(&1)) == [[0, 7], [0, 0]]), barrier_v1: &assert(Barrier.wait(Barrier.join(&1, 0)) == :ok)] do
+    for {file, use} <- [
+          signal_v1: &assert(Signal.read(Signal.from_pointer(&1)) == [[0, 7], [0, 0]]),
+          barrier_v1: &assert(Barrier.wait(Barrier.join(&1, 0)) == :ok)
+        ] do
       name = "/exla-" <> unique_name()
       File.write!("/dev/shm" <> name, File.read!("test/fixtures/#{file}.bin"))
       on_exit(fn -> File.rm("/dev/shm" <> name) end)
@@ -97,8 +108,20 @@ defmodule EXLA.SignalTest do
     end
 
     eventually(fn -> on(peer, do: count.()) == 1000 end)
-    assert on(peer, do: waiters |> Enum.map(&Process.info(&1, :status)) |> Enum.uniq()) == [status: :waiting]
-    ticks = fn -> "/proc/#{peer.os_pid}/stat" |> File.read!() |> String.split() |> Enum.slice(13, 2) |> Enum.map(&String.to_integer/1) |> Enum.sum() end
+
+    assert on(peer, do: waiters |> Enum.map(&Process.info(&1, :status)) |> Enum.uniq()) == [
+             status: :waiting
+           ]
+
+    ticks = fn ->
+      "/proc/#{peer.os_pid}/stat"
+      |> File.read!()
+      |> String.split()
+      |> Enum.slice(13, 2)
+      |> Enum.map(&String.to_integer/1)
+      |> Enum.sum()
+    end
+
     before = ticks.()
     Process.sleep(1000)
     assert ticks.() - before <= 10
@@ -107,7 +130,14 @@ defmodule EXLA.SignalTest do
     eventually(fn -> on(peer, do: count.()) == 400 end)
     Signal.signal(pad, [0])
     eventually(fn -> on(peer, do: not Enum.any?(waiters, &Process.alive?/1)) end)
-    eventually(fn -> Enum.all?(Path.wildcard("/proc/#{peer.os_pid}/task/*/comm"), &(File.read(&1) != {:ok, "exla_watcher\n"})) end)
+
+    eventually(fn ->
+      Enum.all?(
+        Path.wildcard("/proc/#{peer.os_pid}/task/*/comm"),
+        &(File.read(&1) != {:ok, "exla_watcher\n"})
+      )
+    end)
+
     assert waiting(pad) == 0
   end
 
@@ -142,12 +172,21 @@ defmodule EXLA.SignalTest do
     test "refuses a rank that is taken or out of range, and resumes after a timeout" do
       pointer = Barrier.to_pointer(Barrier.new(2))
       first = Barrier.join(pointer, 0)
-      assert_raise ArgumentError, ~r/rank 0 of the barrier is taken/, fn -> Barrier.join(pointer, 0) end
+
+      assert_raise ArgumentError, ~r/rank 0 of the barrier is taken/, fn ->
+        Barrier.join(pointer, 0)
+      end
+
       assert_raise ArgumentError, ~r/rank 2 is out of range/, fn -> Barrier.join(pointer, 2) end
 
       assert Barrier.wait(first, timeout: 10) == {:error, :timeout}
       second = Barrier.join(pointer, 1)
-      assert Enum.map([second, first, first], &Barrier.wait(&1, timeout: 10)) == [:ok, :ok, {:error, :timeout}]
+
+      assert Enum.map([second, first, first], &Barrier.wait(&1, timeout: 10)) == [
+               :ok,
+               :ok,
+               {:error, :timeout}
+             ]
     end
 
     test "reports a member whose process exits or whose node is killed" do
@@ -155,7 +194,11 @@ defmodule EXLA.SignalTest do
         {pointer, peer} = {Barrier.to_pointer(Barrier.new(2)), start_peer()}
 
         on peer, pointer: pointer do
-          holder = spawn(fn -> :persistent_term.put(:member, tap(Barrier.join(pointer, 1), &Barrier.wait/1)) && Process.sleep(:infinity) end)
+          holder =
+            spawn(fn ->
+              :persistent_term.put(:member, tap(Barrier.join(pointer, 1), &Barrier.wait/1)) &&
+                Process.sleep(:infinity)
+            end)
         end
 
         member = Barrier.join(pointer, 0)

@@ -47,7 +47,11 @@ defmodule EXLA.BackendTest do
 
   test "a tensor leaves an accelerator only when it is moved" do
     x = at([1, 2], client: :device)
-    assert_raise ArgumentError, ~r/Nx.backend_transfer/, fn -> EXLA.jit_apply(&Nx.negate/1, [x]) end
+
+    assert_raise ArgumentError, ~r/Nx.backend_transfer/, fn ->
+      EXLA.jit_apply(&Nx.negate/1, [x])
+    end
+
     moved = Nx.backend_transfer(x, {EXLA.Backend, client: :host})
     assert_values(EXLA.jit_apply(&Nx.negate/1, [moved]), [-1, -2])
     assert Nx.backend_deallocate(x) == :already_deallocated
@@ -57,7 +61,10 @@ defmodule EXLA.BackendTest do
   test "options are checked, also where Nx does not call init" do
     assert_raise ArgumentError, ~r/unknown keys \[:device\]/, fn -> at([1], device: 1) end
     assert_raise ArgumentError, ~r/:shared/, fn -> at(1, shared: :yes) end
-    assert_raise ArgumentError, ~r/got device 7/, fn -> Nx.iota({1}, backend: {EXLA.Backend, device_id: 7}) end
+
+    assert_raise ArgumentError, ~r/got device 7/, fn ->
+      Nx.iota({1}, backend: {EXLA.Backend, device_id: 7})
+    end
   end
 
   test "a reshape shares memory, yet each tensor is deallocated on its own" do
@@ -69,7 +76,9 @@ defmodule EXLA.BackendTest do
   end
 
   test "to_batched repeats or discards the leftover" do
-    batches = &Enum.map(Nx.to_batched(Nx.iota({5}), 2, leftover: &1), fn batch -> Nx.to_list(batch) end)
+    batches =
+      &Enum.map(Nx.to_batched(Nx.iota({5}), 2, leftover: &1), fn batch -> Nx.to_list(batch) end)
+
     assert batches.(:repeat) == [[0, 1], [2, 3], [4, 0]]
     assert batches.(:discard) == [[0, 1], [2, 3]]
   end
@@ -78,8 +87,17 @@ defmodule EXLA.BackendTest do
     by_number = fn x, acc -> Nx.to_number(acc) * 10 + Nx.to_number(x) end
     x = t([[1, 2], [3, 4]])
     assert_values(Nx.reduce(x, 0, [axes: [0]], by_number), [13, 24])
-    assert_values(Nx.window_reduce(x, 0, {2, 2}, [padding: [{0, 0}, {0, 1}]], by_number), [[1234, 2040]])
-    assert_values(Nx.Defn.jit_apply(&Nx.reduce(&1, 0, fn x, acc -> Nx.add(x, acc) end), [x], compiler: Nx.Defn.Evaluator), 10)
+
+    assert_values(Nx.window_reduce(x, 0, {2, 2}, [padding: [{0, 0}, {0, 1}]], by_number), [
+      [1234, 2040]
+    ])
+
+    assert_values(
+      Nx.Defn.jit_apply(&Nx.reduce(&1, 0, fn x, acc -> Nx.add(x, acc) end), [x],
+        compiler: Nx.Defn.Evaluator
+      ),
+      10
+    )
   end
 
   test "erf_inv inverts erf to the last digit of a double" do
@@ -89,7 +107,9 @@ defmodule EXLA.BackendTest do
 
   describe "pointers" do
     test "round-trip every type in both modes" do
-      types = for(kind <- [:s, :u], bits <- [2, 4, 8, 16, 32, 64], do: {kind, bits}) ++ ~w(f8 f8_e4m3fn f16 bf16 f32 f64 c64 c128)a
+      types =
+        for(kind <- [:s, :u], bits <- [2, 4, 8, 16, 32, 64], do: {kind, bits}) ++
+          ~w(f8 f8_e4m3fn f16 bf16 f32 f64 c64 c128)a
 
       for type <- types, mode <- [:local, :ipc] do
         x = t([[1, 0, 1], [0, 0, 1], [1, 1, 0]], type: type, names: [:a, :b])
@@ -105,16 +125,34 @@ defmodule EXLA.BackendTest do
 
     test "keep backend options and pointer options apart" do
       pointer = Nx.to_pointer(t([1]))
-      assert place(Nx.from_pointer({EXLA.Backend, device_id: 1}, pointer, :s32, {1})) == {:host, 1}
-      assert_raise ArgumentError, ~r/unknown keys \[:device_id\]/, fn -> Nx.from_pointer(EXLA.Backend, pointer, :s32, {1}, device_id: 1) end
-      assert_raise ArgumentError, ~r/unknown keys \[:keep_alive\]/, fn -> Nx.from_pointer({EXLA.Backend, keep_alive: 1}, pointer, :s32, {1}) end
+
+      assert place(Nx.from_pointer({EXLA.Backend, device_id: 1}, pointer, :s32, {1})) ==
+               {:host, 1}
+
+      assert_raise ArgumentError, ~r/unknown keys \[:device_id\]/, fn ->
+        Nx.from_pointer(EXLA.Backend, pointer, :s32, {1}, device_id: 1)
+      end
+
+      assert_raise ArgumentError, ~r/unknown keys \[:keep_alive\]/, fn ->
+        Nx.from_pointer({EXLA.Backend, keep_alive: 1}, pointer, :s32, {1})
+      end
+
       assert EXLA.Pointer.release(pointer) == :ok
     end
 
     test "of a shared tensor need no copy, and its results and literals are not shared" do
       Nx.default_backend({EXLA.Backend, shared: true})
-      mapped? = &(File.read!("/proc/self/maps") =~ ~r/^#{Integer.to_string(Nx.to_pointer(&1).address, 16)}-.*\/dev\/shm/mi)
-      assert Enum.map([t([1, 2]), Nx.iota({2}), Nx.add(t([1, 2]), 1), t(1)], mapped?) == [true, true, false, false]
+
+      mapped? =
+        &(File.read!("/proc/self/maps") =~
+            ~r/^#{Integer.to_string(Nx.to_pointer(&1).address, 16)}-.*\/dev\/shm/mi)
+
+      assert Enum.map([t([1, 2]), Nx.iota({2}), Nx.add(t([1, 2]), 1), t(1)], mapped?) == [
+               true,
+               true,
+               false,
+               false
+             ]
 
       x = t([1, 2])
       assert Nx.to_pointer(Nx.backend_copy(x, EXLA.Backend)).address == Nx.to_pointer(x).address

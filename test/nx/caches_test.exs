@@ -27,17 +27,28 @@ defmodule EXLA.CachesTest do
   end
 
   test "cache: false compiles every time" do
-    assert [_, _] = compilations(fn -> for _ <- 1..2, do: EXLA.jit_apply(adder(1), [0], cache: false) end)
+    assert [_, _] =
+             compilations(fn ->
+               for _ <- 1..2, do: EXLA.jit_apply(adder(1), [0], cache: false)
+             end)
   end
 
   test "a function that keeps recompiling is warned about once" do
-    log = capture_log(fn -> for size <- 1..70, do: EXLA.jit_apply(fn x -> x end, [Nx.iota({size})]) end)
+    log =
+      capture_log(fn ->
+        for size <- 1..70, do: EXLA.jit_apply(fn x -> x end, [Nx.iota({size})])
+      end)
+
     assert [_] = Regex.scan(~r/has compiled .* 32 times/, log)
   end
 
   test "a recompiled module's function is compiled again" do
     for n <- 1..2 do
-      [{module, _}] = Code.compile_string("defmodule EXLA.CachesTest.Reloaded, do: def(f(x), do: Nx.add(x, #{n}))")
+      [{module, _}] =
+        Code.compile_string(
+          "defmodule EXLA.CachesTest.Reloaded, do: def(f(x), do: Nx.add(x, #{n}))"
+        )
+
       assert_values(EXLA.jit_apply(Function.capture(module, :f, 1), [0]), n)
       :code.delete(module)
       :code.purge(module)
@@ -46,16 +57,34 @@ defmodule EXLA.CachesTest do
 
   test "one path gives each function its own program", %{tmp_dir: directory} do
     options = [cache: Path.join(directory, "new/folder/model")]
-    assert Enum.map([1, 2, 1, 2], &origin(&1, options)) == [:compiled, :compiled, :loaded, :loaded]
+
+    assert Enum.map([1, 2, 1, 2], &origin(&1, options)) == [
+             :compiled,
+             :compiled,
+             :loaded,
+             :loaded
+           ]
   end
 
   test "the cache directory serves every function, by program and options", %{tmp_dir: directory} do
     configure(:cache_dir, directory)
-    assert [origin(1, []), origin(1, []), origin(2, []), origin(1, cache: false)] == [:compiled, :loaded, :compiled, :compiled]
-    assert for(name <- File.ls!(directory), do: Bitwise.band(File.stat!(Path.join(directory, name)).mode, 0o777)) == [0o600, 0o600]
+
+    assert [origin(1, []), origin(1, []), origin(2, []), origin(1, cache: false)] == [
+             :compiled,
+             :loaded,
+             :compiled,
+             :compiled
+           ]
+
+    assert for(
+             name <- File.ls!(directory),
+             do: Bitwise.band(File.stat!(Path.join(directory, name)).mode, 0o777)
+           ) == [0o600, 0o600]
   end
 
-  test "a damaged, foreign or world-writable file is compiled again and replaced", %{tmp_dir: directory} do
+  test "a damaged, foreign or world-writable file is compiled again and replaced", %{
+    tmp_dir: directory
+  } do
     configure(:cache_dir, directory)
     origin(1, [])
     [path] = Path.wildcard(Path.join(directory, "*"))
@@ -73,15 +102,30 @@ defmodule EXLA.CachesTest do
   end
 
   test "a cache that cannot be written is a warning", %{tmp_dir: directory} do
-    assert capture_log(fn -> assert origin(1, cache: directory) == :compiled end) =~ "could not write its cache file"
+    assert capture_log(fn -> assert origin(1, cache: directory) == :compiled end) =~
+             "could not write its cache file"
   end
 
   test "nodes that fill one cache at once leave a whole file", %{tmp_dir: directory} do
     require Peer
     path = Path.join(directory, "shared")
-    program = "func.func @main() -> tensor<ui8> {\n%x = stablehlo.constant dense<7> : tensor<ui8>\nreturn %x : tensor<ui8>\n}"
-    compile = &Peer.on(&1, [program: program, path: path], do: EXLA.Executable.compile(program, cache: path).origin)
-    Task.await_many(for(peer <- [start_peer(), start_peer(), start_peer()], do: Task.async(fn -> compile.(peer) end)), 60_000)
+
+    program =
+      "func.func @main() -> tensor<ui8> {\n%x = stablehlo.constant dense<7> : tensor<ui8>\nreturn %x : tensor<ui8>\n}"
+
+    compile =
+      &Peer.on(&1, [program: program, path: path],
+        do: EXLA.Executable.compile(program, cache: path).origin
+      )
+
+    Task.await_many(
+      for(
+        peer <- [start_peer(), start_peer(), start_peer()],
+        do: Task.async(fn -> compile.(peer) end)
+      ),
+      60_000
+    )
+
     assert {File.ls!(directory), compile.(start_peer())} == {["shared"], :loaded}
   end
 

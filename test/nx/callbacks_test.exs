@@ -5,9 +5,12 @@ defmodule EXLA.CallbacksTest do
   import Nx.Defn
 
   # Nx 0.13 has the same thing under its older name.
-  @observe if function_exported?(Code.ensure_loaded!(Nx), :io_call, 2), do: {Nx, :io_call}, else: {Nx.Defn.Kernel, :hook}
+  @observe if function_exported?(Code.ensure_loaded!(Nx), :io_call, 2),
+             do: {Nx, :io_call},
+             else: {Nx.Defn.Kernel, :hook}
 
-  deftransform observe(value, name_or_fun), do: apply(elem(@observe, 0), elem(@observe, 1), [value, name_or_fun])
+  deftransform observe(value, name_or_fun),
+    do: apply(elem(@observe, 0), elem(@observe, 1), [value, name_or_fun])
 
   defn story(x) do
     first = observe(x + 1, :first)
@@ -25,7 +28,14 @@ defmodule EXLA.CallbacksTest do
 
   defp recorder(names) do
     test = self()
-    Map.new(names, fn name -> {name, &send(test, {name, Enum.map(Nx.Defn.Composite.flatten_list([&1]), fn x -> Nx.to_number(x) end)})} end)
+
+    Map.new(names, fn name ->
+      {name,
+       &send(
+         test,
+         {name, Enum.map(Nx.Defn.Composite.flatten_list([&1]), fn x -> Nx.to_number(x) end)}
+       )}
+    end)
   end
 
   defp received, do: receive(do: (message -> [message | received()]), after: (0 -> []))
@@ -33,15 +43,31 @@ defmodule EXLA.CallbacksTest do
   for client <- [:host, :device] do
     test "hooks on #{client} run in program order, in loops and in the chosen branch only" do
       hooks = recorder([:first, :second, :odd, :even, :last])
-      assert {_, total, _, _} = EXLA.jit_apply(&story/1, [10], hooks: hooks, client: unquote(client))
+
+      assert {_, total, _, _} =
+               EXLA.jit_apply(&story/1, [10], hooks: hooks, client: unquote(client))
+
       assert_values(total, 3)
-      assert received() == [first: [11], second: [12], even: [0], odd: [1], even: [2], last: [10, 20]]
+
+      assert received() == [
+               first: [11],
+               second: [12],
+               even: [0],
+               odd: [1],
+               even: [2],
+               last: [10, 20]
+             ]
     end
   end
 
   test "other functions for the same hooks need no compilation, and a hook with none is left out" do
     run = &EXLA.jit_apply(fn x -> story(x) end, [1], hooks: &1)
-    assert [_] = compilations(fn -> for hooks <- [%{odd: & &1}, recorder([:odd])], do: run.(hooks) end)
+
+    assert [_] =
+             compilations(fn ->
+               for hooks <- [%{odd: & &1}, recorder([:odd])], do: run.(hooks)
+             end)
+
     assert received() == [odd: [1]]
     refute EXLA.to_mlir_module(&story/1, [1]).mlir_module =~ "custom_call"
   end
@@ -49,34 +75,55 @@ defmodule EXLA.CallbacksTest do
   defn printed(x), do: print_value(x * 2, label: "doubled") + 1
 
   test "print_value prints to the caller's output" do
-    assert capture_io(fn -> assert_values(EXLA.jit_apply(&printed/1, [t([1, 2])]), [3, 5]) end) =~ ~r/doubled: .*\[2, 4\]/s
+    assert capture_io(fn -> assert_values(EXLA.jit_apply(&printed/1, [t([1, 2])]), [3, 5]) end) =~
+             ~r/doubled: .*\[2, 4\]/s
   end
 
   test "runtime_call passes containers, options and every kind of type" do
     swap = fn {a, b}, options -> %{a: Nx.negate(b), b: Nx.add(a, options[:by])} end
-    result = EXLA.jit_apply(&Nx.runtime_call(%{a: &2, b: &1}, {&1, &2}, [by: 1], swap), [Nx.s4([1, 2, 3]), Nx.c64([1])])
+
+    result =
+      EXLA.jit_apply(&Nx.runtime_call(%{a: &2, b: &1}, {&1, &2}, [by: 1], swap), [
+        Nx.s4([1, 2, 3]),
+        Nx.c64([1])
+      ])
+
     assert_close(result, %{a: Nx.c64([-1]), b: Nx.s4([2, 3, 4])})
   end
 
   defp countdown(x) do
-    recurse = fn x, _ -> if Nx.to_number(x) == 0, do: x, else: Nx.add(countdown(Nx.subtract(x, 1)), heavy()) end
+    recurse = fn x, _ ->
+      if Nx.to_number(x) == 0, do: x, else: Nx.add(countdown(Nx.subtract(x, 1)), heavy())
+    end
+
     EXLA.jit_apply(&Nx.runtime_call(&1, &1, recurse), [x])
   end
 
   defp heavy, do: EXLA.jit_apply(&Nx.reduce_max(Nx.dot(&1, &1)), [Nx.eye(200)])
 
   test "a callback may run compiled code with callbacks, from many processes at once" do
-    results = Task.async_stream(1..20, fn _ -> Nx.to_number(countdown(t(4, backend: EXLA.Backend))) end, max_concurrency: 20, timeout: 120_000)
+    results =
+      Task.async_stream(1..20, fn _ -> Nx.to_number(countdown(t(4, backend: EXLA.Backend))) end,
+        max_concurrency: 20,
+        timeout: 120_000
+      )
+
     assert Enum.uniq(results) == [ok: 4]
   end
 
   test "a callback's error, throw or wrong result reaches the caller" do
     call = fn fun -> EXLA.jit_apply(&Nx.runtime_call(&1, &1, fun), [t([1, 2])]) end
-    assert_raise KeyError, fn -> call.(fn _, _ -> Map.fetch!(Process.get(:nothing, %{}), :key) end) end
+
+    assert_raise KeyError, fn ->
+      call.(fn _, _ -> Map.fetch!(Process.get(:nothing, %{}), :key) end)
+    end
+
     assert catch_throw(call.(fn _, _ -> throw(:ball) end)) == :ball
 
     for wrong <- [t([1]), t([1.0, 2.0]), :ok] do
-      assert_raise ArgumentError, ~r/match the given output template/, fn -> call.(fn _, _ -> Nx.backend_copy(t(0)) && wrong end) end
+      assert_raise ArgumentError, ~r/match the given output template/, fn ->
+        call.(fn _, _ -> Nx.backend_copy(t(0)) && wrong end)
+      end
     end
 
     assert_values(call.(fn x, _ -> x end), [1, 2])
@@ -89,7 +136,13 @@ defmodule EXLA.CallbacksTest do
     test = self()
 
     for _ <- 1..20 do
-      caller = spawn(fn -> EXLA.jit_apply(&forever/1, [1], hooks: %{tick: fn _ -> send(test, :inside) && Process.sleep(:infinity) end}) end)
+      caller =
+        spawn(fn ->
+          EXLA.jit_apply(&forever/1, [1],
+            hooks: %{tick: fn _ -> send(test, :inside) && Process.sleep(:infinity) end}
+          )
+        end)
+
       assert_receive :inside
       Process.exit(caller, :kill)
     end
@@ -104,27 +157,44 @@ defmodule EXLA.CallbacksTest do
 
     defimpl EXLA.CustomCall, for: Scale do
       def call(block, _out, [%{shape: {_}}], %{platform: :host}) do
-        {:ok, %EXLA.CustomCall.Spec{call_target_name: block.target, attributes: [factor: {block.factor, {:f, 32}}], operand_element_types: [:f32]}}
+        {:ok,
+         %EXLA.CustomCall.Spec{
+           call_target_name: block.target,
+           attributes: [factor: {block.factor, {:f, 32}}],
+           operand_element_types: [:f32]
+         }}
       end
 
       def call(_block, _out, _arguments, _client), do: :skip
     end
 
     # The default differs on purpose, so that the test can tell which of the two ran.
-    defp scale(x, block), do: Nx.block(block, [x], Nx.as_type(x, :f32), fn _, x -> Nx.multiply(x, -1.0) end)
+    defp scale(x, block),
+      do: Nx.block(block, [x], Nx.as_type(x, :f32), fn _, x -> Nx.multiply(x, -1.0) end)
 
     @tag :tmp_dir
     test "replaces a block, eagerly and compiled", %{tmp_dir: directory} do
       library = Path.join(directory, "libscale.so")
-      {_, 0} = System.cmd("rustc", ~w(--edition 2024 --crate-type cdylib examples/native_handler.rs -o) ++ [library])
+
+      {_, 0} =
+        System.cmd(
+          "rustc",
+          ~w(--edition 2024 --crate-type cdylib examples/native_handler.rs -o) ++ [library]
+        )
+
       assert EXLA.CustomCall.Spec.register("test_scale", library, "scale") == :ok
 
       assert_values(scale(t([1, 2]), %Scale{factor: 2.5}), [2.5, 5.0])
       assert_values(EXLA.jit_apply(&scale(&1, %Scale{factor: 3.0}), [t([1, 2])]), [3.0, 6.0])
       assert_values(scale(t([[1]]), %Scale{factor: 3.0}), [[-1.0]])
 
-      assert_error(:plugin, ~r/cannot load nope/, fn -> EXLA.CustomCall.Spec.register("other", library, "nope") end)
-      assert_error(:xla, ~r/no"such/, fn -> scale(t([1]), %Scale{factor: 1.0, target: ~s(no"such)}) end)
+      assert_error(:plugin, ~r/cannot load nope/, fn ->
+        EXLA.CustomCall.Spec.register("other", library, "nope")
+      end)
+
+      assert_error(:xla, ~r/no"such/, fn ->
+        scale(t([1]), %Scale{factor: 1.0, target: ~s(no"such)})
+      end)
     end
   end
 end

@@ -36,14 +36,31 @@ defmodule EXLA.CompilerTest do
 
   defn loss(%Layer{weights: weights, bias: bias, scale: scale}, x) do
     hidden = Nx.tanh(Nx.dot(x, weights) + bias) * scale
-    pooled = Nx.window_max(Nx.conv(Nx.reshape(hidden, {1, 1, 2, 3}), Nx.broadcast(0.5, {1, 1, 2, 2})), {1, 1, 1, 2})
-    {total, _} = while({total = Nx.sum(pooled), hidden}, i <- 0..1, do: {total * Nx.sum(Nx.sort(hidden[i])[0..1]), hidden})
+
+    pooled =
+      Nx.window_max(
+        Nx.conv(Nx.reshape(hidden, {1, 1, 2, 3}), Nx.broadcast(0.5, {1, 1, 2, 2})),
+        {1, 1, 1, 2}
+      )
+
+    {total, _} =
+      while(
+        {total = Nx.sum(pooled), hidden},
+        i <- 0..1,
+        do: {total * Nx.sum(Nx.sort(hidden[i])[0..1]), hidden}
+      )
+
     if total > 0, do: Nx.log(total), else: Nx.sum(Nx.cumulative_sum(hidden) * total)
   end
 
   defp agrees(fun, arguments, tolerance \\ 1.0e-5) do
-    expected = Nx.with_default_backend(Nx.BinaryBackend, fn -> jit_apply(fun, Enum.map(arguments, &Nx.backend_copy/1)) end)
-    for client <- [:host, :device], do: assert_close(EXLA.jit_apply(fun, arguments, client: client), expected, tolerance)
+    expected =
+      Nx.with_default_backend(Nx.BinaryBackend, fn ->
+        jit_apply(fun, Enum.map(arguments, &Nx.backend_copy/1))
+      end)
+
+    for client <- [:host, :device],
+        do: assert_close(EXLA.jit_apply(fun, arguments, client: client), expected, tolerance)
   end
 
   test "nested loops, branches and reducers" do
@@ -53,13 +70,24 @@ defmodule EXLA.CompilerTest do
   end
 
   test "branches nested far deeper than a scheduler's stack could take" do
-    deep = fn x -> Enum.reduce(1..200, x, &Nx.Defn.Expr.cond([{Nx.equal(x, &1), Nx.multiply(x, 10)}], &2)) end
+    deep = fn x ->
+      Enum.reduce(1..200, x, &Nx.Defn.Expr.cond([{Nx.equal(x, &1), Nx.multiply(x, 10)}], &2))
+    end
+
     assert Enum.map([1, 200, 201], &Nx.to_number(EXLA.jit_apply(deep, [&1]))) == [10, 2000, 201]
   end
 
   test "gradients through a container" do
-    layer = %Layer{weights: t([[0.1, -0.2, 0.3], [0.4, 0.5, -0.6]]), bias: t([0.1, 0.0, 0.2]), scale: 2}
-    agrees(fn layer, x -> value_and_grad(layer, &loss(&1, x)) end, [layer, t([[1.0, 2.0], [0.5, -1.0]])])
+    layer = %Layer{
+      weights: t([[0.1, -0.2, 0.3], [0.4, 0.5, -0.6]]),
+      bias: t([0.1, 0.0, 0.2]),
+      scale: 2
+    }
+
+    agrees(fn layer, x -> value_and_grad(layer, &loss(&1, x)) end, [
+      layer,
+      t([[1.0, 2.0], [0.5, -1.0]])
+    ])
   end
 
   test "random numbers" do
@@ -74,9 +102,19 @@ defmodule EXLA.CompilerTest do
   end
 
   test "any container comes and goes, with names and kept fields" do
-    arguments = [%{"a" => {1, 2.5}, b: %Layer{weights: t([1], names: [:x]), bias: Complex.new(1, 2), scale: :kept}}, {}]
+    arguments = [
+      %{
+        "a" => {1, 2.5},
+        b: %Layer{weights: t([1], names: [:x]), bias: Complex.new(1, 2), scale: :kept}
+      },
+      {}
+    ]
+
     result = EXLA.jit_apply(fn map, empty -> {map, empty, %{constant: 3}} end, arguments)
-    assert {%{"a" => {_, half}, b: %Layer{scale: :kept, weights: %{names: [:x]}}}, {}, %{constant: three}} = result
+
+    assert {%{"a" => {_, half}, b: %Layer{scale: :kept, weights: %{names: [:x]}}}, {},
+            %{constant: three}} = result
+
     assert {Nx.to_number(half), Nx.to_number(three)} == {2.5, 3}
   end
 
@@ -87,20 +125,32 @@ defmodule EXLA.CompilerTest do
   end
 
   test "options choose the device and the precision, and mistakes are named" do
-    assert %{client_name: :other_host} = EXLA.jit_apply(&Nx.negate/1, [t(1)], client: :other_host).data.buffer
+    assert %{client_name: :other_host} =
+             EXLA.jit_apply(&Nx.negate/1, [t(1)], client: :other_host).data.buffer
+
     assert %{device_id: 3} = EXLA.jit_apply(&Nx.negate/1, [t([1])], device_id: 3).data.buffer
-    assert EXLA.to_mlir_module(&Nx.dot(&1, &1), [t([1.0])], precision: :highest).mlir_module =~ "precision HIGHEST"
+
+    assert EXLA.to_mlir_module(&Nx.dot(&1, &1), [t([1.0])], precision: :highest).mlir_module =~
+             "precision HIGHEST"
+
     assert to_backend(compiler: EXLA, device_id: 1) == {EXLA.Backend, client: :host, device_id: 1}
     assert_values(EXLA.jit_apply(&Nx.negate/1, [1], lazy_transfers: :always, run_options: []), -1)
 
-    for {options, cause} <- [{[precision: :low], ~r/:precision/}, {[device_id: 4], ~r/got device 4/}, {[cahce: true], ~r/unknown EXLA option/}] do
+    for {options, cause} <- [
+          {[precision: :low], ~r/:precision/},
+          {[device_id: 4], ~r/got device 4/},
+          {[cahce: true], ~r/unknown EXLA option/}
+        ] do
       assert_raise ArgumentError, cause, fn -> EXLA.jit_apply(&Nx.negate/1, [1], options) end
     end
   end
 
   test "debug logs a miss and then a hit" do
     fun = EXLA.jit(&Nx.add(&1, 4242), debug: true)
-    assert capture_log(fn -> fun.(1) end) =~ ~r/cache miss for .* traced in \d+ µs, lowered in \d+ µs, compiled in/
+
+    assert capture_log(fn -> fun.(1) end) =~
+             ~r/cache miss for .* traced in \d+ µs, lowered in \d+ µs, compiled in/
+
     assert capture_log(fn -> fun.(1) end) =~ "cache hit for"
   end
 
@@ -110,8 +160,16 @@ defmodule EXLA.CompilerTest do
 
   test "concurrent first calls compile once, and say so through telemetry" do
     fun = &Nx.multiply(&1, 1717)
-    calls = fn -> 1..20 |> Task.async_stream(&Nx.to_number(EXLA.jit_apply(fun, [&1])), max_concurrency: 20) |> Enum.to_list() end
-    assert [event] = compilations(fn -> assert calls.() == for(n <- 1..20, do: {:ok, n * 1717}) end)
+
+    calls = fn ->
+      1..20
+      |> Task.async_stream(&Nx.to_number(EXLA.jit_apply(fun, [&1])), max_concurrency: 20)
+      |> Enum.to_list()
+    end
+
+    assert [event] =
+             compilations(fn -> assert calls.() == for(n <- 1..20, do: {:ok, n * 1717}) end)
+
     assert event.key == fun
     assert event.compile_time > 0 and event.total_time == event.eval_time + event.compile_time
   end
@@ -120,22 +178,48 @@ defmodule EXLA.CompilerTest do
     defp layer(weights), do: EXLA.jit(fn x -> Nx.dot(x, weights) end)
 
     test "is an argument: new values reuse the program, and a new shape does not" do
-      assert [_] = compilations(fn -> for n <- 1..3, do: assert_values(layer(t([n, 1])).(t([10, 1])), 10 * n + 1) end)
+      assert [_] =
+               compilations(fn ->
+                 for n <- 1..3, do: assert_values(layer(t([n, 1])).(t([10, 1])), 10 * n + 1)
+               end)
+
       assert [_] = compilations(fn -> assert_values(layer(t([[1], [2]])).(t([10, 1])), [12]) end)
     end
 
     test "may be in maps, lists, structs, nested closures and options" do
       model = fn n ->
         offset = t([n])
-        parts = %{list: [t([n]), 1], layer: %Layer{weights: t([n * 10])}, shift: &Nx.add(&1, offset)}
-        fn x, options -> x |> Nx.add(hd(parts.list)) |> Nx.add(parts.layer.weights) |> parts.shift.() |> Nx.add(options[:more]) end
+
+        parts = %{
+          list: [t([n]), 1],
+          layer: %Layer{weights: t([n * 10])},
+          shift: &Nx.add(&1, offset)
+        }
+
+        fn x, options ->
+          x
+          |> Nx.add(hd(parts.list))
+          |> Nx.add(parts.layer.weights)
+          |> parts.shift.()
+          |> Nx.add(options[:more])
+        end
       end
 
-      assert [_] = compilations(fn -> for n <- 1..2, do: assert_values(EXLA.jit_apply(model.(n), [0, [more: t([n * 100])]]), [112 * n]) end)
+      assert [_] =
+               compilations(fn ->
+                 for n <- 1..2,
+                     do:
+                       assert_values(EXLA.jit_apply(model.(n), [0, [more: t([n * 100])]]), [
+                         112 * n
+                       ])
+               end)
     end
 
     test "is told apart from an equal one that is captured twice" do
-      difference = fn a, b -> EXLA.jit_apply(fn -> Nx.subtract(Nx.add(a, Nx.iota({1})), b) end, []) end
+      difference = fn a, b ->
+        EXLA.jit_apply(fn -> Nx.subtract(Nx.add(a, Nx.iota({1})), b) end, [])
+      end
+
       same = t([5])
       assert_values(difference.(same, same), [0])
       assert_values(difference.(same, t([3])), [2])
@@ -143,9 +227,17 @@ defmodule EXLA.CompilerTest do
 
     test "may decide shapes, be returned, differentiated around, or used with compile" do
       for size <- [2, 3], weights = Nx.iota({size}) do
-        assert_values(EXLA.jit_apply(&Nx.multiply(Nx.add(&1, weights), Nx.size(weights)), [0]), Enum.map(0..(size - 1), &(&1 * size)))
+        assert_values(
+          EXLA.jit_apply(&Nx.multiply(Nx.add(&1, weights), Nx.size(weights)), [0]),
+          Enum.map(0..(size - 1), &(&1 * size))
+        )
+
         assert_close(EXLA.compile(fn -> weights end, []).(), weights)
-        assert_close(EXLA.jit_apply(&grad(&1, fn x -> Nx.dot(x, weights) end), [Nx.as_type(weights, :f32)]), Nx.as_type(weights, :f32))
+
+        assert_close(
+          EXLA.jit_apply(&grad(&1, fn x -> Nx.dot(x, weights) end), [Nx.as_type(weights, :f32)]),
+          Nx.as_type(weights, :f32)
+        )
       end
     end
 
@@ -155,20 +247,36 @@ defmodule EXLA.CompilerTest do
       [three, four] = [t(3), t(4)]
 
       for fun <- [by_number, by_copy] do
-        assert [_, _] = compilations(fn -> assert Enum.map([three, four, three], &Nx.to_number(fun.(&1))) == [6, 8, 6] end)
+        assert [_, _] =
+                 compilations(fn ->
+                   assert Enum.map([three, four, three], &Nx.to_number(fun.(&1))) == [6, 8, 6]
+                 end)
       end
     end
 
     test "is real inside a callback" do
       test = self()
-      run = fn w -> EXLA.jit_apply(&Nx.runtime_call(&1, Nx.add(&1, w), fn y, _ -> send(test, Nx.to_list(w)) && Nx.add(y, w) end), [t([0])]) end
+
+      run = fn w ->
+        EXLA.jit_apply(
+          &Nx.runtime_call(&1, Nx.add(&1, w), fn y, _ ->
+            send(test, Nx.to_list(w)) && Nx.add(y, w)
+          end),
+          [t([0])]
+        )
+      end
+
       for n <- 1..2, do: assert_values(run.(t([n])), [2 * n])
       assert_received [1]
       assert_received [2]
     end
 
     test "is not kept alive by the cache" do
-      for use <- [&Nx.add(&1, &2), &Nx.add(&1, Nx.backend_copy(&2)), &Nx.io_call(&1, fn _ -> Nx.to_list(&2) end)] do
+      for use <- [
+            &Nx.add(&1, &2),
+            &Nx.add(&1, Nx.backend_copy(&2)),
+            &Nx.io_call(&1, fn _ -> Nx.to_list(&2) end)
+          ] do
         witness =
           in_process(fn ->
             weights = Nx.iota({2}, backend: EXLA.Backend)
@@ -176,7 +284,14 @@ defmodule EXLA.CompilerTest do
             Nx.to_pointer(weights, lease: 0)
           end)
 
-        eventually(fn -> in_process(fn -> try(do: !Nx.from_pointer(EXLA.Backend, witness, :s32, {2}), rescue: (EXLA.Error -> true)) end) end)
+        eventually(fn ->
+          in_process(fn ->
+            try(
+              do: !Nx.from_pointer(EXLA.Backend, witness, :s32, {2}),
+              rescue: (EXLA.Error -> true)
+            )
+          end)
+        end)
       end
     end
 
@@ -186,7 +301,10 @@ defmodule EXLA.CompilerTest do
 
     test "inside a while gets Nx's own error" do
       step = t(1)
-      assert_raise RuntimeError, ~r/different contexts/, fn -> EXLA.jit_apply(&count_up(&1, step: step), [0]) end
+
+      assert_raise RuntimeError, ~r/different contexts/, fn ->
+        EXLA.jit_apply(&count_up(&1, step: step), [0])
+      end
     end
   end
 
@@ -210,10 +328,22 @@ defmodule EXLA.CompilerTest do
 
         for hold <- [
               fn x -> with(pointer <- Nx.to_pointer(x), do: fn -> open.(pointer) end) end,
-              fn x -> with(view <- open.(tap(Nx.to_pointer(x), &send(self(), &1))), :ok <- receive(do: (p -> EXLA.Pointer.release(p))), do: fn -> view end) end,
-              fn x -> with(pointer <- Nx.to_pointer(x, mode: :ipc), do: fn -> open.(pointer) end) end,
-              fn x -> with(alias <- Nx.reshape(x, {1, 2000}), do: fn -> Nx.flatten(alias) end) end,
-              fn x -> with(binary <- Nx.to_binary(x), do: fn -> Nx.from_binary(binary, :s32) end) end
+              fn x ->
+                with(
+                  view <- open.(tap(Nx.to_pointer(x), &send(self(), &1))),
+                  :ok <- receive(do: (p -> EXLA.Pointer.release(p))),
+                  do: fn -> view end
+                )
+              end,
+              fn x ->
+                with(pointer <- Nx.to_pointer(x, mode: :ipc), do: fn -> open.(pointer) end)
+              end,
+              fn x ->
+                with(alias <- Nx.reshape(x, {1, 2000}), do: fn -> Nx.flatten(alias) end)
+              end,
+              fn x ->
+                with(binary <- Nx.to_binary(x), do: fn -> Nx.from_binary(binary, :s32) end)
+              end
             ] do
           x = Nx.iota({2000})
           read = hold.(x)
@@ -223,12 +353,23 @@ defmodule EXLA.CompilerTest do
       end
 
       test "leaves an imported tensor, or one that is passed twice, intact" do
-        view = Nx.from_pointer(EXLA.Backend, Nx.to_pointer(t([1, 2]), mode: :ipc, permissions: 0o600), :s32, {2})
+        view =
+          Nx.from_pointer(
+            EXLA.Backend,
+            Nx.to_pointer(t([1, 2]), mode: :ipc, permissions: 0o600),
+            :s32,
+            {2}
+          )
+
         assert_values(step(view), [2, 3])
         assert_values(view, [1, 2])
 
         x = Nx.iota({2, 2})
-        assert_values(EXLA.jit_apply(&Nx.add(&1, Nx.transpose(&2)), [Nx.donatable(x), x]), [[0, 3], [3, 6]])
+
+        assert_values(EXLA.jit_apply(&Nx.add(&1, Nx.transpose(&2)), [Nx.donatable(x), x]), [
+          [0, 3],
+          [3, 6]
+        ])
       end
     end
   end
@@ -242,7 +383,9 @@ defmodule EXLA.CompilerTest do
       File.write!(windows, "\uFEFF" <> String.replace(File.read!(@exported), "\n", "\r\n"))
 
       for path <- [@exported, windows] do
-        {product, positive} = EXLA.load_stablehlo!(path).(t([[1.0, 2.0], [3.0, 4.0]]), t([1.0, -1.0]), Nx.u8([0, 7]))
+        {product, positive} =
+          EXLA.load_stablehlo!(path).(t([[1.0, 2.0], [3.0, 4.0]]), t([1.0, -1.0]), Nx.u8([0, 7]))
+
         assert_values(product, [1.0, -1.0])
         assert_close(positive, Nx.u8([1, 0]))
       end
@@ -255,7 +398,10 @@ defmodule EXLA.CompilerTest do
 
       broken = Path.join(directory, "broken.mlir")
       File.write!(broken, String.replace(File.read!(@exported), "dot_general", "dot_generals"))
-      assert_raise ArgumentError, ~r/broken.mlir: line \d+: .*dot_generals/, fn -> EXLA.load_stablehlo!(broken) end
+
+      assert_raise ArgumentError, ~r/broken.mlir: line \d+: .*dot_generals/, fn ->
+        EXLA.load_stablehlo!(broken)
+      end
     end
   end
 end

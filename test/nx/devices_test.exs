@@ -10,8 +10,15 @@ defmodule EXLA.DevicesTest do
     test "rows split over #{count} devices stay split" do
       {x, w} = {Nx.iota({4, 3}, type: :f32, names: [:rows, nil]), Nx.iota({3, 2}, type: :f32)}
       shards = for rows <- Nx.to_batched(x, div(4, unquote(count))), do: [rows, w]
-      results = EXLA.shard_jit(&%{y: Nx.dot(&1, &2)}, mesh({unquote(count)}), input_shardings: [%{rows: [0]}, %{}]).(shards)
-      assert Enum.map(results, & &1.y.data.buffer.device_id) == Enum.to_list(0..(unquote(count) - 1))
+
+      results =
+        EXLA.shard_jit(&%{y: Nx.dot(&1, &2)}, mesh({unquote(count)}),
+          input_shardings: [%{rows: [0]}, %{}]
+        ).(shards)
+
+      assert Enum.map(results, & &1.y.data.buffer.device_id) ==
+               Enum.to_list(0..(unquote(count) - 1))
+
       assert_close(Nx.concatenate(Enum.map(results, & &1.y)), Nx.dot(x, w))
     end
   end
@@ -19,9 +26,17 @@ defmodule EXLA.DevicesTest do
   test "a contracted axis that is split over a 2 by 2 mesh is summed across devices" do
     {x, w, bias} = {Nx.iota({4, 4}), Nx.iota({4, 2}), t([100, 200])}
     half = &((2 * &1)..(2 * &1 + 1))
-    shards = for row <- 0..1, column <- 0..1, do: [x[[half.(row), half.(column)]], w[half.(column)]]
+
+    shards =
+      for row <- 0..1, column <- 0..1, do: [x[[half.(row), half.(column)]], w[half.(column)]]
+
     fun = &Nx.add(Nx.dot(&1, &2), bias)
-    [top, also_top, bottom, _] = EXLA.shard_jit(fun, mesh({2, 2}), input_shardings: [%{0 => [0], 1 => [1]}, %{0 => [1]}]).(shards)
+
+    [top, also_top, bottom, _] =
+      EXLA.shard_jit(fun, mesh({2, 2}), input_shardings: [%{0 => [0], 1 => [1]}, %{0 => [1]}]).(
+        shards
+      )
+
     assert_close(also_top, top)
     assert_close(Nx.concatenate([top, bottom]), fun.(x, w))
   end
@@ -29,11 +44,26 @@ defmodule EXLA.DevicesTest do
   test "a wrong mesh, sharding or shard is named" do
     run = &EXLA.shard_jit(fn x -> Nx.sum(x) end, mesh(&1), input_shardings: &2).(&3)
     pair = [[t([1])], [t([2])]]
-    assert_raise ArgumentError, ~r/8 devices, but client :host has 4/, fn -> run.({8}, [%{}], pair) end
-    assert_raise ArgumentError, ~r/each of the mesh's 4 devices, got 2/, fn -> run.({4}, [%{}], pair) end
-    assert_raise ArgumentError, ~r/a map for each of the 1 tensors/, fn -> run.({2}, nil, pair) end
-    assert_raise ArgumentError, ~r/distinct axes of the mesh/, fn -> run.({2}, [%{0 => [1]}], pair) end
-    assert_raise ArgumentError, ~r/to be s32\[1\], got s32\[2\]/, fn -> run.({2}, [%{0 => [0]}], [[t([1])], [t([2, 3])]]) end
+
+    assert_raise ArgumentError, ~r/8 devices, but client :host has 4/, fn ->
+      run.({8}, [%{}], pair)
+    end
+
+    assert_raise ArgumentError, ~r/each of the mesh's 4 devices, got 2/, fn ->
+      run.({4}, [%{}], pair)
+    end
+
+    assert_raise ArgumentError, ~r/a map for each of the 1 tensors/, fn ->
+      run.({2}, nil, pair)
+    end
+
+    assert_raise ArgumentError, ~r/distinct axes of the mesh/, fn ->
+      run.({2}, [%{0 => [1]}], pair)
+    end
+
+    assert_raise ArgumentError, ~r/to be s32\[1\], got s32\[2\]/, fn ->
+      run.({2}, [%{0 => [0]}], [[t([1])], [t([2, 3])]])
+    end
   end
 
   test "a serving with partitions uses every device", %{test: name} do
@@ -43,24 +73,36 @@ defmodule EXLA.DevicesTest do
       Nx.Serving.new(
         fn options ->
           double = Nx.Defn.jit(&Nx.multiply(&1, 2), options)
-          &tap(double.(&1), fn y -> send(test, {:device, y.data.buffer.device_id}) && Process.sleep(100) end)
+
+          &tap(double.(&1), fn y ->
+            send(test, {:device, y.data.buffer.device_id}) && Process.sleep(100)
+          end)
         end,
         compiler: EXLA
       )
 
     start_supervised!({Nx.Serving, serving: serving, name: name, partitions: true, batch_size: 1})
-    results = Task.async_stream(1..8, &Nx.to_list(Nx.Serving.batched_run(name, Nx.Batch.stack([&1]))), max_concurrency: 8)
+
+    results =
+      Task.async_stream(1..8, &Nx.to_list(Nx.Serving.batched_run(name, Nx.Batch.stack([&1]))),
+        max_concurrency: 8
+      )
+
     assert Enum.to_list(results) == for(n <- 1..8, do: {:ok, [2 * n]})
     for id <- 0..3, do: assert_received({:device, ^id})
   end
 
   test "a serving streams its hooks and batches", %{test: name} do
-    {module, observe} = if function_exported?(Nx, :io_call, 2), do: {Nx, :io_call}, else: {Nx.Defn.Kernel, :hook}
+    {module, observe} =
+      if function_exported?(Nx, :io_call, 2), do: {Nx, :io_call}, else: {Nx.Defn.Kernel, :hook}
+
     fun = &Nx.add(apply(module, observe, [Nx.multiply(&1, 2), :doubled]), 1)
     serving = fun |> Nx.Serving.jit(compiler: EXLA) |> Nx.Serving.streaming(hooks: [:doubled])
     start_supervised!({Nx.Serving, serving: serving, name: name, batch_size: 2})
 
-    assert [{:doubled, doubled}, {:batch, result, _}] = Enum.to_list(Nx.Serving.batched_run(name, Nx.Batch.stack([1, 2])))
+    assert [{:doubled, doubled}, {:batch, result, _}] =
+             Enum.to_list(Nx.Serving.batched_run(name, Nx.Batch.stack([1, 2])))
+
     assert {Nx.to_list(doubled), Nx.to_list(result)} == {[2, 4], [3, 5]}
   end
 
@@ -99,7 +141,14 @@ defmodule EXLA.DevicesTest do
     assert {30_000, 29_999, 30_004, 2, shown} =
              (on user do
                 {x, corner} = :persistent_term.get(:sent)
-                results = [Nx.add(x, 1)[99][299], EXLA.jit_apply(&Nx.reduce_max/1, [x]), corner.(5), Nx.cumulative_sum(x)[0][2]]
+
+                results = [
+                  Nx.add(x, 1)[99][299],
+                  EXLA.jit_apply(&Nx.reduce_max/1, [x]),
+                  corner.(5),
+                  Nx.cumulative_sum(x)[0][2]
+                ]
+
                 List.to_tuple(Enum.map(results, &Nx.to_number/1) ++ [inspect(x, limit: 2)])
               end)
 

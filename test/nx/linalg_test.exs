@@ -6,17 +6,33 @@ defmodule EXLA.LinAlgTest do
   @types [f: 32, f: 64, c: 64, c: 128]
 
   defp random(shape, type) do
-    part = fn -> for(_ <- 1..Tuple.product(shape), do: :rand.normal()) |> t(type: :f64) |> Nx.reshape(shape) end
+    part = fn ->
+      for(_ <- 1..Tuple.product(shape), do: :rand.normal()) |> t(type: :f64) |> Nx.reshape(shape)
+    end
+
     Nx.as_type(if(Nx.Type.complex?(type), do: Nx.complex(part.(), part.()), else: part.()), type)
   end
 
   defp adjoint(a), do: LinAlg.adjoint(a)
-  defp times(a, b), do: with(batch <- Enum.drop(Nx.axes(a), -2), do: Nx.dot(a, [-1], batch, b, [-2], batch))
+
+  defp times(a, b),
+    do: with(batch <- Enum.drop(Nx.axes(a), -2), do: Nx.dot(a, [-1], batch, b, [-2], batch))
+
   defp identity(a), do: Nx.eye(a.shape, type: a.type)
   defp positive(a), do: with(square <- times(a, adjoint(a)), do: Nx.add(square, identity(square)))
-  defp same(a, b), do: assert_close(a, Nx.as_type(b, a.type), if(a.type in [f: 64, c: 128], do: 1.0e-10, else: 1.0e-3))
+
+  defp same(a, b),
+    do:
+      assert_close(
+        a,
+        Nx.as_type(b, a.type),
+        if(a.type in [f: 64, c: 128], do: 1.0e-10, else: 1.0e-3)
+      )
+
   defp orthonormal(q), do: with(gram <- times(adjoint(q), q), do: same(gram, identity(gram)))
-  defp descending?(values), do: Nx.to_number(Nx.all(Nx.equal(values, Nx.sort(values, axis: -1, direction: :desc)))) == 1
+
+  defp descending?(values),
+    do: Nx.to_number(Nx.all(Nx.equal(values, Nx.sort(values, axis: -1, direction: :desc)))) == 1
 
   # Small matrices go through double precision and large ones do not.
   defp each_case(shapes, types \\ @types, fun, check) do
@@ -39,7 +55,11 @@ defmodule EXLA.LinAlgTest do
 
   test "real QR has Nx's signs" do
     each_case([{4, 4}, {5, 3}], [f: 64], &LinAlg.qr/1, fn a, factors ->
-      assert_close(factors, Nx.with_default_backend(Nx.BinaryBackend, fn -> LinAlg.qr(Nx.backend_copy(a)) end), 1.0e-8)
+      assert_close(
+        factors,
+        Nx.with_default_backend(Nx.BinaryBackend, fn -> LinAlg.qr(Nx.backend_copy(a)) end),
+        1.0e-8
+      )
     end)
   end
 
@@ -61,7 +81,8 @@ defmodule EXLA.LinAlgTest do
   test "eigh, with the largest magnitude first" do
     hermitian = &Nx.add(&1, adjoint(&1))
 
-    each_case([{1, 1}, {2, 4, 4}, {50, 50}], &LinAlg.eigh(hermitian.(&1)), fn a, {values, vectors} ->
+    each_case([{1, 1}, {2, 4, 4}, {50, 50}], &LinAlg.eigh(hermitian.(&1)), fn a,
+                                                                              {values, vectors} ->
       same(times(Nx.multiply(vectors, Nx.new_axis(values, -2)), adjoint(vectors)), hermitian.(a))
       orthonormal(vectors)
       assert descending?(Nx.abs(values))
@@ -78,15 +99,24 @@ defmodule EXLA.LinAlgTest do
 
   test "SVD" do
     for full? <- [true, false] do
-      each_case([{2, 5, 3}, {3, 5}, {60, 40}], [f: 32, f: 64], &LinAlg.svd(&1, full_matrices?: full?), &check_svd/2)
+      each_case(
+        [{2, 5, 3}, {3, 5}, {60, 40}],
+        [f: 32, f: 64],
+        &LinAlg.svd(&1, full_matrices?: full?),
+        &check_svd/2
+      )
     end
   end
 
   test "solve and determinant" do
-    each_case([{2, 3, 3}, {40, 40}], &LinAlg.solve(positive(&1), &1), fn a, x -> same(times(positive(a), x), a) end)
+    each_case([{2, 3, 3}, {40, 40}], &LinAlg.solve(positive(&1), &1), fn a, x ->
+      same(times(positive(a), x), a)
+    end)
 
     each_case([{2, 2}, {3, 3}, {2, 6, 6}], &LinAlg.determinant/1, fn a, determinant ->
-      expected = Nx.with_default_backend(Nx.BinaryBackend, fn -> LinAlg.determinant(Nx.backend_copy(a)) end)
+      expected =
+        Nx.with_default_backend(Nx.BinaryBackend, fn -> LinAlg.determinant(Nx.backend_copy(a)) end)
+
       assert_close(determinant, expected, 1.0e-4)
     end)
   end
@@ -98,11 +128,14 @@ defmodule EXLA.LinAlgTest do
     end
 
     tall = t([[2, 0, 0], [0, 3, 0], [0, 0, -1], [0, 0, 0]])
-    for {a, full?} <- [{t([[1, 0, 0], [0, 1, 0], [0, 0, -1]]), true}, {tall, true}, {tall, false}], do: check_svd(a, LinAlg.svd(a, full_matrices?: full?))
+
+    for {a, full?} <- [{t([[1, 0, 0], [0, 1, 0], [0, 0, -1]]), true}, {tall, true}, {tall, false}],
+        do: check_svd(a, LinAlg.svd(a, full_matrices?: full?))
   end
 
   test "singular, rank-deficient and non-finite matrices" do
-    for size <- [4, 40], a <- [Nx.broadcast(0.0, {size, size}), Nx.multiply(Nx.iota({size, size}, axis: 1), 1.0)] do
+    for size <- [4, 40],
+        a <- [Nx.broadcast(0.0, {size, size}), Nx.multiply(Nx.iota({size, size}, axis: 1), 1.0)] do
       {p, l, u} = LinAlg.lu(a)
       same(times(p, times(l, u)), a)
       {q, r} = LinAlg.qr(a)
@@ -127,18 +160,33 @@ defmodule EXLA.LinAlgTest do
 
     for {name, fun} <- [
           qr: &with({q, r} <- LinAlg.qr(&1), do: weigh.(times(Nx.pow(q, 3), r))),
-          eigh: &with({w, v} <- LinAlg.eigh(positive(&1)), do: weigh.(times(Nx.multiply(v, Nx.sqrt(w)), adjoint(v)))),
-          svd: &with({u, s, vt} <- LinAlg.svd(&1), do: weigh.(times(Nx.multiply(u, Nx.pow(s, 2)), vt))),
-          # Nx's own rule for LU holds only when no rows are swapped.
-          lu: &with({_, l, u} <- LinAlg.lu(Nx.add(&1, Nx.multiply(identity(&1), 20))), do: weigh.(Nx.add(l, u))),
+          eigh:
+            &with(
+              {w, v} <- LinAlg.eigh(positive(&1)),
+              do: weigh.(times(Nx.multiply(v, Nx.sqrt(w)), adjoint(v)))
+            ),
+          svd:
+            &with(
+              {u, s, vt} <- LinAlg.svd(&1),
+              do: weigh.(times(Nx.multiply(u, Nx.pow(s, 2)), vt))
+            ),
+          # Nx's own rule for LU, and so for the determinant, holds only when no rows are swapped.
+          lu:
+            &with(
+              {_, l, u} <- LinAlg.lu(Nx.add(&1, Nx.multiply(identity(&1), 20))),
+              do: weigh.(Nx.add(l, u))
+            ),
           cholesky: &weigh.(LinAlg.cholesky(positive(&1))),
           solve: &weigh.(LinAlg.solve(positive(&1), &1)),
-          determinant: &LinAlg.determinant/1
+          determinant: &LinAlg.determinant(Nx.add(&1, Nx.multiply(identity(&1), 20)))
         ],
         _ <- 1..3 do
       {a, direction} = {random({4, 4}, {:f, 64}), random({4, 4}, {:f, 64})}
       gradient = EXLA.jit_apply(&Nx.Defn.grad(&1, fun), [a])
-      [ahead, behind] = for step <- [1.0e-6, -1.0e-6], do: fun.(Nx.add(a, Nx.multiply(direction, Nx.f64(step))))
+
+      [ahead, behind] =
+        for step <- [1.0e-6, -1.0e-6], do: fun.(Nx.add(a, Nx.multiply(direction, Nx.f64(step))))
+
       slope = Nx.divide(Nx.subtract(ahead, behind), Nx.f64(2.0e-6))
       assert_close(Nx.sum(Nx.multiply(gradient, direction)), slope, 1.0e-4, "#{name}")
     end
@@ -148,7 +196,15 @@ defmodule EXLA.LinAlgTest do
     a = t([[4.0, 1.0], [1.0, 3.0]], backend: {EXLA.Backend, client: :device})
     host = Nx.backend_copy(a, EXLA.Backend)
 
-    for fun <- [&LinAlg.qr/1, &LinAlg.cholesky/1, &LinAlg.lu/1, &LinAlg.determinant/1, &LinAlg.solve(&1, &1), &elem(LinAlg.eigh(&1), 0), &elem(LinAlg.svd(&1), 1)] do
+    for fun <- [
+          &LinAlg.qr/1,
+          &LinAlg.cholesky/1,
+          &LinAlg.lu/1,
+          &LinAlg.determinant/1,
+          &LinAlg.solve(&1, &1),
+          &elem(LinAlg.eigh(&1), 0),
+          &elem(LinAlg.svd(&1), 1)
+        ] do
       assert_close(fun.(a), fun.(host), 1.0e-4)
     end
   end

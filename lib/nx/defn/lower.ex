@@ -251,7 +251,9 @@ defmodule EXLA.Defn.Lower do
   end
 
   defp convert(ids, types, state) do
-    ids |> Enum.zip(types) |> Enum.map_reduce(state, fn {id, type}, state -> add(state, {:op, :as_type, type}, [id]) end)
+    ids
+    |> Enum.zip(types)
+    |> Enum.map_reduce(state, fn {id, type}, state -> add(state, {:op, :as_type, type}, [id]) end)
   end
 
   defp observe(callback, observed, also_passed, state) do

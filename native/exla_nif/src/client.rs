@@ -86,7 +86,8 @@ impl Client {
         let client = Self {
             config,
             main,
-            turn: RwLock::new(()), lanes: Lanes::new(plugin),
+            turn: RwLock::new(()),
+            lanes: Lanes::new(plugin),
             usage,
             allocated: 0.into(),
             peak: 0.into(),

@@ -17,8 +17,23 @@ pub fn prepare() {
             }
             libc::setenv(c"TF_CPP_MIN_LOG_LEVEL".as_ptr(), c"2".as_ptr(), 0);
         }
+        keep_freed_memory();
         guard_exit();
     });
+}
+
+/// XLA and faer take results and scratch space from `malloc`. By itself, glibc learns to reuse such
+/// blocks, but the BEAM turns that off, so each would be mapped and faulted in afresh. These are the
+/// values that glibc would reach.
+fn keep_freed_memory() {
+    #[cfg(target_env = "gnu")]
+    if std::env::var_os("MALLOC_MMAP_THRESHOLD_").is_none() {
+        // SAFETY: these only tune the allocator.
+        unsafe {
+            libc::mallopt(libc::M_MMAP_THRESHOLD, 32 << 20);
+            libc::mallopt(libc::M_TRIM_THRESHOLD, 64 << 20);
+        }
+    }
 }
 
 /// Makes `exit` skip the destructors that are registered so far. XLA's would free what its busy

@@ -157,7 +157,8 @@ impl Program {
         let borrowed: Vec<Vec<_>> =
             buffers.iter().map(|shard| shard.iter().map(|buffer| &**buffer).collect()).collect();
         let _turn = self.client.turn.write();
-        let outputs = self.executable.run_sharded(&borrowed.iter().map(Vec::as_slice).collect::<Vec<_>>())?;
+        let outputs =
+            self.executable.run_sharded(&borrowed.iter().map(Vec::as_slice).collect::<Vec<_>>())?;
         let types = self.executable.result_types();
         let each = outputs.into_iter().zip(places);
         each.map(|(shard, place)| {

@@ -58,7 +58,9 @@ defmodule EXLA.Test.Values do
 
           Process.put(__MODULE__, Enum.map(results, &length/1))
           List.flatten(results)
-        end, arguments: :list)
+        end,
+        arguments: :list
+      )
 
     results = graph |> Executable.compile(client: :host) |> Executable.run(arguments)
     Process.delete(__MODULE__) |> Enum.map_reduce(results, &Enum.split(&2, &1)) |> elem(0)

@@ -376,7 +376,9 @@ defmodule EXLA.Test.Cases do
             ),
             Nx.multiply(Nx.eye(3), 4)
           )
-        ), type: type)
+        ),
+        type: type
+      )
 
     b =
       tensor(

@@ -111,6 +111,12 @@ impl Writer {
                 let spare = self.integer(if op == PopulationCount { 0 } else { 8 - bits }, x);
                 return self.map("subtract", &[&count, &spare]);
             }
+            // XLA's constant folding counts the bits of a negative number after widening it.
+            CountLeadingZeros if class == Class::Signed => {
+                let (count, zero) = (self.map(op.name(), &[x]), self.integer(0, x));
+                let negative = self.compare("LT", x, &zero);
+                return self.select(&negative, &zero, &count);
+            }
             Cosh | Sinh | Acos | Asin | Atan | Acosh | Asinh | Atanh | Erf | Erfc | ErfInv => {
                 return self.map(&format!("chlo.{}", op.name()), &[x]);
             }

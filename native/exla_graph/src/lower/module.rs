@@ -45,14 +45,19 @@ impl Sharding {
         if size(&used) == 1 {
             return Ok((shard, "{replicated}".into()));
         }
-        // XLA silently drops a sharding that transposes a single axis.
-        let order: Dims = used.iter().chain(&unused).copied().collect();
-        let transpose = if order.is_sorted() { String::new() } else { format!("T({})", join(&order)) };
+        // The devices are listed in full, since XLA silently drops some shardings in its short form.
+        let devices = used.iter().chain(&unused).fold(vec![0], |outer, &axis| {
+            let stride: usize = self.mesh[axis + 1..].iter().product();
+            outer
+                .iter()
+                .flat_map(|first| (0..self.mesh[axis]).map(move |i| first + i * stride))
+                .collect()
+        });
         let notation = format!(
-            "{{devices=[{}, {}]<=[{}]{transpose} last_tile_dim_replicate}}",
+            "{{devices=[{}, {}]{} last_tile_dim_replicate}}",
             join(&tiles),
             size(&unused),
-            join(&self.mesh)
+            join(&devices)
         );
         Ok((shard, notation))
     }
@@ -79,6 +84,9 @@ pub fn lower(graph: &Graph, main: &Region, options: &LowerOptions) -> Result<Pro
     let ordered = scopes.all[MAIN].ordered;
     let token = ordered.then(|| writer.fresh(ElementType::U64, &[]));
     if let Some(sharding) = &options.sharding {
+        if sharding.partitions() > 1024 {
+            return Err(Error::Sharding("a mesh may have at most 1024 devices".into()));
+        }
         if ordered {
             return Err(Error::Sharding(
                 "a sharded program cannot have callbacks or signals".into(),
