@@ -8,7 +8,7 @@ WITH := CACHE="$(CACHE)" scripts/with-toolchain
 CARGO := cd native && cargo
 PLUGIN = $(shell ls "$(CACHE)"/plugins/cpu-*/xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so 2>/dev/null | head -1)
 
-.PHONY: build demo run test test-elixir test-rust bench lint lint-elixir format bindings clean
+.PHONY: build demo run test test-elixir test-rust test-install stress soak valgrind fuzz dist bench lint lint-elixir format bindings clean
 
 build:
 	@$(WITH) mix compile
@@ -30,6 +30,37 @@ test-rust: build
 test-elixir:
 	@$(WITH) mix test --warnings-as-errors $(ARGS)
 
+test-install: dist
+	@$(WITH) test/install/run "$(CURDIR)/dist/exla.tar.gz"
+
+# The long versions of the seeded tests that kill, halt and race nodes.
+STRESS := test/core/pointer_test.exs test/core/signal_test.exs test/core/robustness_test.exs test/nx/stress_test.exs
+
+stress:
+	@EXLA_TEST_LONG=1 $(WITH) mix test $(or $(ARGS),$(STRESS))
+
+soak:
+	@$(WITH) mix test test/nx/stress_test.exs --only soak
+
+# XLA's generated code reads padding, so undefined values are not reported.
+valgrind: build
+	export EXLA_CPU_PLUGIN="$(or $(EXLA_CPU_PLUGIN),$(PLUGIN))" TF_CPP_MIN_LOG_LEVEL=1; $(CARGO) test --release --locked --tests \
+	  --config 'target."cfg(unix)".runner = "valgrind --quiet --error-exitcode=1 --undef-value-errors=no"'
+
+# Needs `cargo install cargo-fuzz`.
+FUZZ_SECONDS ?= 60
+
+fuzz:
+	cd native && for target in segment dump signature; do \
+	  cargo fuzz run --sanitizer none $$target -- -max_total_time=$(FUZZ_SECONDS) -dict=fuzz/words.txt || exit; done
+
+# The package with the NIF already built, for machines like this one that have no Cargo.
+dist: build
+	rm -rf dist && mkdir -p dist/exla/prebuilt
+	cp -R lib mix docs mix.exs README.md LICENSE dist/exla
+	cp native/target/release/libexla_nif.so native/target/release/exla_probe dist/exla/prebuilt
+	tar -C dist -czf dist/exla.tar.gz exla && rm -r dist/exla
+
 BENCH_ENV := $(CACHE)/bench-env
 
 bench: $(BENCH_ENV)/installed
@@ -44,7 +75,7 @@ RUFF := $(CACHE)/ruff-0.17.8/bin/ruff
 
 lint: $(RUFF)
 	$(CARGO) fmt --all --check
-	rustfmt --check --edition 2024 --config-path native examples/*.rs
+	rustfmt --check --edition 2024 --config-path native examples/*.rs native/fuzz/*.rs
 	$(CARGO) clippy --release --locked --all-targets -- -D warnings
 	"$(RUFF)" check --quiet . && "$(RUFF)" format --check --quiet .
 	@$(WITH) $(MAKE) --no-print-directory lint-elixir
@@ -69,6 +100,7 @@ bindings: build
 format: $(RUFF)
 	"$(RUFF)" format --quiet .
 	$(CARGO) fmt
+	rustfmt --edition 2024 --config-path native examples/*.rs native/fuzz/*.rs
 	@$(WITH) mix format
 
 clean:

@@ -101,6 +101,12 @@ def main() -> None:
                 result = fun(*args)
                 result = result[checked] if isinstance(result, tuple) else result
                 answer = float(np.abs(np.asarray(result), dtype=np.float64).sum())
+            case ["prepare_embedding", folder, texts, length]:
+                import embedding_peers as model
+
+                prepare = model.in_jax if waits else model.in_torch
+                fun, args = prepare(folder, model.token_ids(folder, texts, length))
+                answer = np.asarray(fun(*args)).tolist()
             case ["time", count]:
                 start = time.perf_counter()
                 if waits:

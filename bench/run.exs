@@ -3,7 +3,7 @@
 Code.ensure_loaded?(Nx) || Mix.raise("the benchmarks go through Nx, which is not installed")
 Code.require_file("../examples/support/peer.exs", __DIR__)
 
-for file <- ~w(harness eager compiled sharing chart),
+for file <- ~w(harness eager compiled embeddings sharing chart),
     do: Code.require_file("#{file}.exs", __DIR__)
 
 Nx.global_default_backend({EXLA.Backend, client: :host})
@@ -22,7 +22,7 @@ IO.puts(
 )
 
 IO.puts("| Work | EXLA | Peer | Ratio | Target | Beside them |\n|---|---|---|---|---|---|")
-Enum.each([Bench.Eager, Bench.Compiled, Bench.Sharing], & &1.run())
+Enum.each([Bench.Eager, Bench.Compiled, Bench.Embeddings, Bench.Sharing], & &1.run())
 
 {:messages, events} = Process.info(monitor, :messages)
 IO.puts("\nSchedules of over 2 ms, by where they ended:")

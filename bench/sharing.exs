@@ -142,7 +142,9 @@ defmodule Bench.Sharing do
           ours: ours.(:together, [:barrier]),
           ":erpc": ours.(:erpc, []),
           "multiprocessing.Barrier": python.("barrier")
-        ], count: 2000)
+        ],
+        count: 2000
+      )
 
     report("sharing: barrier, against a message", [barrier, erpc], 0.1)
     report("sharing: barrier, against Python", [barrier, multiprocessing], 0.1)

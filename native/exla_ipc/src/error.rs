@@ -23,7 +23,7 @@ pub enum Error {
     #[error("shared memory {name:?} holds {actual}, not {expected}")]
     WrongKind { name: String, expected: &'static str, actual: &'static str },
     #[error("shared memory {name:?} holds {actual}, but {expected} was asked for")]
-    WrongType { name: String, expected: TensorType, actual: TensorType },
+    WrongType { name: String, expected: Box<TensorType>, actual: Box<TensorType> },
     #[error(
         "/dev/shm has no room for {needed} bytes ({available} are free). Enlarge it with \
          `mount -o remount,size=8G /dev/shm`, Docker's `--shm-size=8g`, or a memory-backed \

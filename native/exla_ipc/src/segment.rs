@@ -95,8 +95,8 @@ impl Segment {
             [(0, actual)] if actual == ty => Ok(segment),
             [(0, actual)] => Err(Error::WrongType {
                 name: name.into(),
-                expected: ty.clone(),
-                actual: actual.clone(),
+                expected: ty.clone().into(),
+                actual: actual.clone().into(),
             }),
             _ => Err(Error::Malformed {
                 name: name.into(),

@@ -52,7 +52,7 @@ pub fn arithmetic_run(op: Binary, element: ElementType) -> Run<2> {
         Max => with_number!(element, T => pairwise!(T::larger)),
         Min => with_number!(element, T => pairwise!(T::smaller)),
         Atan2 => {
-            with_float!(element, T => pairwise!(|y: T, x: T| f64::from(y).atan2(f64::from(x)) as T))
+            with_float!(element, T => pairwise!(|y: T, x: T| (y as f64).atan2(x as f64) as T))
         }
         BitwiseAnd => with_integer!(element, T => pairwise!(|a: T, b: T| a & b)),
         BitwiseOr => with_integer!(element, T => pairwise!(|a: T, b: T| a | b)),

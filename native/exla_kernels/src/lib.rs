@@ -3,6 +3,8 @@
 //! Kernels are written for the ten native number types. Narrow floats and sub-byte integers are
 //! converted to one of those and back. Data movement needs only an element's width.
 
+#![expect(clippy::unnecessary_cast, reason = "kernels are expanded for f32 and f64 alike")]
+
 #[macro_use]
 mod number;
 mod binary;

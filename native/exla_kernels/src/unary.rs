@@ -51,7 +51,7 @@ pub fn run(op: Unary, x: Input<'_>, out: &mut Output<'_>) -> Result<()> {
             Floor => with_float!(element, T => map(x, out, T::floor)),
             Round => with_float!(element, T => map(x, out, T::round)),
             Sqrt => with_float!(element, T => map(x, out, T::sqrt)),
-            Rsqrt => with_float!(element, T => map(x, out, |value: T| f64::from(value).sqrt().recip() as T)),
+            Rsqrt => with_float!(element, T => map(x, out, |value: T| (value as f64).sqrt().recip() as T)),
             Exp if element == F32 => simd(x, out, || rten_vecmath::Exp {}),
             Sigmoid if element == F32 => simd(x, out, || rten_vecmath::Sigmoid {}),
             Tanh if element == F32 => {
@@ -62,7 +62,7 @@ pub fn run(op: Unary, x: Input<'_>, out: &mut Output<'_>) -> Result<()> {
             Log1p if element == F32 => simd(x, out, rten_vecmath::Ln1p::default),
             _ => {
                 let function = scalar_function(op);
-                with_float!(element, T => map_costing(32, x, out, |value: T| function(f64::from(value)) as T))
+                with_float!(element, T => map_costing(32, x, out, |value: T| function(value as f64) as T))
             }
         }
         Ok(())

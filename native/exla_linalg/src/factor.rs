@@ -5,24 +5,25 @@ use faer::linalg::cholesky::llt::factor as llt;
 use faer::linalg::lu::partial_pivoting::factor as plu;
 use faer::linalg::qr::no_pivoting::factor as qr;
 use faer::linalg::{householder, triangular_solve};
-use faer::traits::math_utils::{abs, conj, is_finite, mul, neg, one, real, recip, sub, zero};
+use faer::traits::math_utils::{abs, is_finite, mul, neg, one, real, recip, sub, zero};
 use faer::{Conj, Mat, MatMut, MatRef, Par};
 
-use crate::{Scalar, fill, working_copy};
+use crate::Scalar;
+use crate::layout::{keep_lower, row, store, working_copy};
 
 /// Reads only the lower triangle. Fails unless the matrix is positive definite.
-pub fn cholesky<T: Scalar>(a: MatRef<'_, T>, out: MatMut<'_, T>, par: Par) -> bool {
-    let mut l = working_copy(a);
+pub fn cholesky<T: Scalar>(a: MatRef<'_, T>, mut out: MatMut<'_, T>, par: Par) -> bool {
+    out.copy_from(a);
     let mut scratch =
         MemBuffer::new(llt::cholesky_in_place_scratch::<T>(a.nrows(), par, Default::default()));
     let stack = MemStack::new(&mut scratch);
     let found =
-        llt::cholesky_in_place(l.as_mut(), Default::default(), par, stack, Default::default());
-    fill(out, |i, j| if j <= i { l[(i, j)] } else { zero() });
+        llt::cholesky_in_place(out.as_mut(), Default::default(), par, stack, Default::default());
+    keep_lower(out);
     found.is_ok()
 }
 
-pub fn qr<T: Scalar>(a: MatRef<'_, T>, q_out: MatMut<'_, T>, r_out: MatMut<'_, T>, par: Par) {
+pub fn qr<T: Scalar>(a: MatRef<'_, T>, q_out: MatMut<'_, T>, mut r_out: MatMut<'_, T>, par: Par) {
     let ((m, n), width) = (a.shape(), q_out.ncols());
     let (size, block) = (m.min(n), qr::recommended_block_size::<T>(m, n));
     let (mut packed, mut factors) = (working_copy(a), Mat::<T>::zeros(block, size));
@@ -55,9 +56,21 @@ pub fn qr<T: Scalar>(a: MatRef<'_, T>, q_out: MatMut<'_, T>, r_out: MatMut<'_, T
         .map(|i| T::IS_REAL && i < size && reflected(i) && real(&packed[(i, i)]) < zero())
         .collect();
     flips[m - 1] ^= flips.iter().filter(|&&flip| flip).count() % 2 == 1;
-    let signed = |flip: bool, value: T| if flip { sub(&zero::<T>(), &value) } else { value };
-    fill(q_out, |i, j| signed(flips[j], q[(i, j)]));
-    fill(r_out, |i, j| if i <= j { signed(flips[i], packed[(i, j)]) } else { zero() });
+    let negate = |values: &mut [T]| values.iter_mut().for_each(|x| *x = sub(&zero::<T>(), x));
+    (0..width).filter(|&j| flips[j]).for_each(|j| negate(q.col_as_slice_mut(j)));
+    store(q_out, q.as_ref());
+    store(r_out.as_mut(), packed.as_ref());
+    for (i, &flip) in flips.iter().enumerate().take(width) {
+        let (below, rest) = row(r_out.as_mut(), i).split_at_mut(i.min(n));
+        below.fill(zero());
+        if flip {
+            negate(rest);
+        }
+    }
+}
+
+fn column_major<T: Scalar>(a: MatRef<'_, T>) -> Mat<T> {
+    if a.col_stride() == 1 { working_copy(a) } else { a.to_owned() }
 }
 
 struct Lu<T> {
@@ -71,7 +84,7 @@ impl<T: Scalar> Lu<T> {
     fn new(a: MatRef<'_, T>, par: Par) -> Self {
         let n = a.nrows();
         let (mut packed, mut order, mut inverse) =
-            (working_copy(a), vec![0usize; n], vec![0usize; n]);
+            (column_major(a), vec![0usize; n], vec![0usize; n]);
         let mut scratch =
             MemBuffer::new(plu::lu_in_place_scratch::<usize, T>(n, n, par, Default::default()));
         let stack = MemStack::new(&mut scratch);
@@ -94,7 +107,7 @@ impl<T: Scalar> Lu<T> {
     /// Plain elimination that steps over a zero pivot, which faer divides by.
     fn of_singular(a: MatRef<'_, T>) -> Self {
         let n = a.nrows();
-        let mut lu = Self { packed: working_copy(a), order: (0..n).collect(), swaps: 0 };
+        let mut lu = Self { packed: column_major(a), order: (0..n).collect(), swaps: 0 };
         for k in 0..n {
             let size = |i: usize| abs(&lu.packed[(i, k)]);
             let pivot = (k..n).fold(k, |best, i| if size(i) > size(best) { i } else { best });
@@ -122,22 +135,32 @@ impl<T: Scalar> Lu<T> {
 }
 
 /// Gives P, L and U, whose product is the matrix.
-pub fn lu<T: Scalar>(a: MatRef<'_, T>, [p, l, u]: [MatMut<'_, T>; 3], par: Par) {
+pub fn lu<T: Scalar>(a: MatRef<'_, T>, [mut p, mut l, mut u]: [MatMut<'_, T>; 3], par: Par) {
     let Lu { packed, order, .. } = Lu::new(a, par);
-    let unit = |set: bool| if set { one() } else { zero() };
-    fill(p, |i, j| unit(order[j] == i));
-    fill(l, |i, j| if j < i { packed[(i, j)] } else { unit(i == j) });
-    fill(u, |i, j| if i <= j { packed[(i, j)] } else { zero() });
+    store(u.as_mut(), packed.as_ref());
+    for (i, &source) in order.iter().enumerate() {
+        let (l, u, p) = (row(l.as_mut(), i), row(u.as_mut(), i), row(p.as_mut(), source));
+        l[..i].copy_from_slice(&u[..i]);
+        l[i..].fill(zero());
+        u[..i].fill(zero());
+        p.fill(zero());
+        (l[i], p[i]) = (one(), one());
+    }
 }
 
 /// Returns whether the matrix is singular, in which case the solution is not finite.
-pub fn solve<T: Scalar>(a: MatRef<'_, T>, b: MatRef<'_, T>, out: MatMut<'_, T>, par: Par) -> bool {
+pub fn solve<T: Scalar>(
+    a: MatRef<'_, T>,
+    b: MatRef<'_, T>,
+    mut out: MatMut<'_, T>,
+    par: Par,
+) -> bool {
     let lu = Lu::new(a, par);
-    let mut x = Mat::zeros(b.nrows(), b.ncols());
-    fill(x.as_mut(), |i, j| b[(lu.order[i], j)]);
-    triangular_solve::solve_unit_lower_triangular_in_place(lu.packed.as_ref(), x.as_mut(), par);
-    triangular_solve::solve_upper_triangular_in_place(lu.packed.as_ref(), x.as_mut(), par);
-    fill(out, |i, j| x[(i, j)]);
+    for (i, &source) in lu.order.iter().enumerate() {
+        out.as_mut().row_mut(i).copy_from(b.row(source));
+    }
+    triangular_solve::solve_unit_lower_triangular_in_place(lu.packed.as_ref(), out.as_mut(), par);
+    triangular_solve::solve_upper_triangular_in_place(lu.packed.as_ref(), out, par);
     lu.is_singular()
 }
 
@@ -154,15 +177,11 @@ pub fn determinant<T: Scalar>(a: MatRef<'_, T>, par: Par) -> T {
         }
         _ => {}
     }
-    let lu = Lu::new(a, par);
+    // The transpose has the same determinant, and is already column-major.
+    let lu = Lu::new(a.transpose(), par);
     if lu.is_singular() {
         return zero();
     }
     let sign = if lu.swaps % 2 == 1 { neg(&one::<T>()) } else { one() };
     (0..a.nrows()).fold(sign, |product, i| mul(&product, &lu.packed[(i, i)]))
-}
-
-/// The conjugate transpose of `source`, written to `out`.
-pub fn write_adjoint<T: Scalar>(out: MatMut<'_, T>, source: MatRef<'_, T>) {
-    fill(out, |i, j| conj(&source[(j, i)]));
 }

@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod factor;
+mod layout;
 mod spectral;
 
 use exla_graph::{ElementType, Linalg};
@@ -118,7 +119,7 @@ fn typed<T: Scalar>(
     singular
 }
 
-trait Scalar: ComplexField + bytemuck::Pod {}
+pub(crate) trait Scalar: ComplexField + bytemuck::Pod {}
 impl<T: ComplexField + bytemuck::Pod> Scalar for T {}
 
 fn par(threads: usize) -> Par {
@@ -127,24 +128,4 @@ fn par(threads: usize) -> Par {
 
 fn matrix_mut<T: Scalar>(bytes: &mut [u8], rows: usize, columns: usize) -> MatMut<'_, T> {
     MatMut::from_row_major_slice_mut(bytemuck::cast_slice_mut(bytes), rows, columns)
-}
-
-/// Sets each element to `value(row, column)`, in tiles, since the source is column-major.
-fn fill<T: Scalar>(mut target: MatMut<'_, T>, value: impl Fn(usize, usize) -> T) {
-    const TILE: usize = 32;
-    let (rows, columns) = target.shape();
-    for top in (0..rows).step_by(TILE) {
-        for left in (0..columns).step_by(TILE) {
-            for i in top..rows.min(top + TILE) {
-                (left..columns.min(left + TILE)).for_each(|j| target[(i, j)] = value(i, j));
-            }
-        }
-    }
-}
-
-/// A column-major copy, which faer works on fastest.
-fn working_copy<T: Scalar>(a: MatRef<'_, T>) -> faer::Mat<T> {
-    let mut copy = faer::Mat::zeros(a.nrows(), a.ncols());
-    fill(copy.as_mut(), |i, j| a[(i, j)]);
-    copy
 }

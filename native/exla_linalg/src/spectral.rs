@@ -6,8 +6,8 @@ use faer::linalg::{evd, svd};
 use faer::traits::math_utils::abs;
 use faer::{Mat, MatMut, MatRef, Par};
 
-use crate::factor::write_adjoint;
-use crate::{Scalar, fill, working_copy};
+use crate::Scalar;
+use crate::layout::{store, store_columns, working_copy};
 
 /// Reads only the lower triangle. The eigenvalues come largest in magnitude first.
 pub fn eigh<T: Scalar>(
@@ -51,7 +51,7 @@ pub fn eigh<T: Scalar>(
         }
     }
     values.iter_mut().zip(&order).for_each(|(value, &i)| *value = s[i]);
-    fill(vectors, |i, j| u[(i, order[j])]);
+    store_columns(vectors, |j| u.col_as_slice(order[j]));
     true
 }
 
@@ -59,7 +59,7 @@ pub fn svd<T: Scalar>(
     a: MatRef<'_, T>,
     u_out: MatMut<'_, T>,
     values: &mut [T],
-    vh: MatMut<'_, T>,
+    mut vh: MatMut<'_, T>,
     par: Par,
 ) -> bool {
     let (m, n) = a.shape();
@@ -93,7 +93,7 @@ pub fn svd<T: Scalar>(
         return false;
     }
     values.iter_mut().enumerate().for_each(|(i, value)| *value = s[i]);
-    fill(u_out, |i, j| u[(i, j)]);
-    write_adjoint(vh, v.as_ref());
+    store(u_out, u.as_ref());
+    vh.copy_from(v.adjoint());
     true
 }

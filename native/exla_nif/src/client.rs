@@ -10,7 +10,7 @@ use rustler::Atom;
 
 use crate::error::Result;
 use crate::lanes::Lanes;
-use crate::{handlers, process};
+use crate::{exit, handlers};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Platform {
@@ -61,6 +61,8 @@ pub fn load_plugin(path: &Path, probe: &Path) -> Result<&'static Plugin> {
     exla_pjrt::probe::check(probe, path)?;
     let plugin = Plugin::load(path)?;
     if !ready.iter().any(|(_, known)| std::ptr::eq(*known, plugin)) {
+        exit::ignore_later_destructors(path);
+        exit::guard();
         handlers::register(plugin)?;
     }
     ready.push((path.into(), plugin));
@@ -80,7 +82,7 @@ impl Client {
         }
         let plugin = load_plugin(&config.plugin, &config.probe)?;
         let main = exla_pjrt::Client::new(plugin, &config.options);
-        process::guard_exit();
+        exit::guard();
         let main = main?;
         let usage = (0..main.device_count()).map(|_| 0.into()).collect();
         let client = Self {

@@ -16,7 +16,7 @@ pub enum Error {
     )]
     NotABuffer,
     #[error("expected {what} to be {expected}, got {actual}")]
-    WrongType { what: String, expected: TensorType, actual: TensorType },
+    WrongType { what: String, expected: Box<TensorType>, actual: Box<TensorType> },
     #[error("the pointer is stale: it was released, or its tensor is gone and its lease ran out")]
     StalePointer,
     #[error("this is not a valid dump of an executable: {0}")]

@@ -16,6 +16,10 @@ use crate::state::{self, State, Target};
 use crate::tensor::{HostBytes, Tensor};
 
 pub fn register(plugin: &Plugin) -> Result<()> {
+    // They read their operands as host memory.
+    if plugin.is_for_gpus() {
+        return Ok(());
+    }
     match plugin
         .register::<Ordered>("exla_ordered")
         .and_then(|()| plugin.register::<Decompose>(LINALG_TARGET))
@@ -45,8 +49,8 @@ impl<'a> Access<'a> {
         if result.ty != *ty {
             return Err(Error::WrongType {
                 what: "the callback's result".into(),
-                expected: result.ty.clone(),
-                actual: ty.clone(),
+                expected: result.ty.clone().into(),
+                actual: ty.clone().into(),
             });
         }
         // SAFETY: as in `read`, and a result overlaps nothing else.
@@ -102,10 +106,10 @@ unsafe fn host_slice<'a>(operand: &Operand) -> &'a [u8] {
 
 unsafe fn host_slice_mut<'a>(operand: &Operand) -> &'a mut [u8] {
     let size = operand.ty.byte_size();
-    // SAFETY: the caller vouches for the operand.
     if size == 0 {
         &mut []
     } else {
+        // SAFETY: the caller vouches for the operand.
         unsafe { std::slice::from_raw_parts_mut(operand.address, size) }
     }
 }

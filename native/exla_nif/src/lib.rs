@@ -8,6 +8,7 @@ mod disk_cache;
 mod dump;
 mod eager;
 mod error;
+mod exit;
 mod export;
 mod handlers;
 mod import;

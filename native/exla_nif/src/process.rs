@@ -1,8 +1,7 @@
 //! What the library needs from the OS process that hosts it.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_void;
 use std::sync::Once;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 pub fn prepare() {
     static ONCE: Once = Once::new();
@@ -18,7 +17,7 @@ pub fn prepare() {
             libc::setenv(c"TF_CPP_MIN_LOG_LEVEL".as_ptr(), c"2".as_ptr(), 0);
         }
         keep_freed_memory();
-        guard_exit();
+        crate::exit::guard();
     });
 }
 
@@ -33,34 +32,5 @@ fn keep_freed_memory() {
             libc::mallopt(libc::M_MMAP_THRESHOLD, 32 << 20);
             libc::mallopt(libc::M_TRIM_THRESHOLD, 64 << 20);
         }
-    }
-}
-
-/// Makes `exit` skip the destructors that are registered so far. XLA's would free what its busy
-/// threads are using. It registers more as it first uses each part, so this is called after each
-/// compilation, and acts at every power of two.
-pub fn guard_exit_again() {
-    static CALLS: AtomicUsize = AtomicUsize::new(1);
-    if CALLS.fetch_add(1, Ordering::Relaxed).is_power_of_two() {
-        guard_exit();
-    }
-}
-
-pub fn guard_exit() {
-    #[cfg(target_env = "gnu")]
-    {
-        unsafe extern "C" {
-            fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
-        }
-        extern "C" fn leave(status: c_int, _: *mut c_void) {
-            let _ = std::panic::catch_unwind(exla_ipc::remove_own);
-            // SAFETY: the process is exiting, and only buffered output is left to write.
-            unsafe {
-                libc::fflush(std::ptr::null_mut());
-                libc::_exit(status);
-            }
-        }
-        // SAFETY: the handler's code stays mapped.
-        unsafe { on_exit(leave, std::ptr::null_mut()) };
     }
 }

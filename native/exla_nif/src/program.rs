@@ -8,7 +8,6 @@ use parking_lot::Mutex;
 
 use crate::client::Client;
 use crate::error::Result;
-use crate::process;
 
 /// The most work for a program to do on a scheduler. XLA is slower than the kernels on some ops.
 const SHORT_PROGRAM: u64 = 1 << 17;
@@ -91,7 +90,6 @@ impl Program {
         }
         let options = CompileOptions { partitions: source.partitions, ..CompileOptions::default() };
         let executable = source.home(client)?.compile(&source.text, &options);
-        process::guard_exit_again();
         Ok(Self {
             client,
             source,
@@ -106,7 +104,6 @@ impl Program {
     pub unsafe fn load(client: &'static Client, source: Arc<Source>, code: &[u8]) -> Result<Self> {
         // SAFETY: the caller's promise.
         let executable = unsafe { source.home(client)?.deserialize(code) };
-        process::guard_exit_again();
         Ok(Self {
             client,
             source,

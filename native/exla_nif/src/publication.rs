@@ -50,8 +50,8 @@ impl Publication {
         if *ty != tensor.ty {
             return Err(Error::WrongType {
                 what: format!("tensor {index}"),
-                expected: ty.clone(),
-                actual: tensor.ty.clone(),
+                expected: ty.clone().into(),
+                actual: tensor.ty.clone().into(),
             });
         }
         // SAFETY: the layout bounds the range, and nobody else has the segment yet.

@@ -31,8 +31,8 @@ impl Program {
                 let what = format!("argument {index}");
                 return Err(Error::WrongType {
                     what,
-                    expected: expected.clone(),
-                    actual: argument.ty.clone(),
+                    expected: expected.clone().into(),
+                    actual: argument.ty.clone().into(),
                 });
             }
             argument.check_usable_on(place)?;

@@ -66,8 +66,8 @@ pub fn check_slot(slot: &Tensor, ty: &TensorType) -> Result<()> {
         true => Ok(()),
         false => Err(Error::WrongType {
             what: "the slot's value".into(),
-            expected: slot.ty.clone(),
-            actual: ty.clone(),
+            expected: slot.ty.clone().into(),
+            actual: ty.clone().into(),
         }),
     }
 }

@@ -44,21 +44,14 @@ impl Call<'_> {
                 .then(|| bytes((*all.values.add(index)).cast()))
         }
     }
-
-    /// The stream on which a GPU runs the program.
-    pub fn stream(&self) -> Option<*mut c_void> {
-        let mut args = ffi::StreamGetArgs {
-            struct_size: size_of::<ffi::StreamGetArgs>(),
-            extension_start: null_mut(),
-            context: self.frame.context,
-            stream: null_mut(),
-        };
-        // SAFETY: the frame's table and context are live during the call.
-        unsafe { ((*self.frame.api).stream_get)(&raw mut args) }.is_null().then_some(args.stream)
-    }
 }
 
 impl Plugin {
+    /// Whether the operands of its custom calls are in a GPU's memory.
+    pub fn is_for_gpus(&self) -> bool {
+        self.extensions().any(|(kind, _)| kind == sys::PJRT_Extension_Type_Gpu_Custom_Call)
+    }
+
     /// Makes `H` the target of custom calls named `name`.
     pub fn register<H: Handler>(&self, name: &str) -> Result<()> {
         self.register_raw(name, entry::<H>)

@@ -53,7 +53,7 @@ nifs! {
     /// Reads `size` bytes from `offset`, as Erlang lays them out.
     fn buffer_read<'a>(reply: Reply<'a>, tensor: Tensor, ty: TensorType, offset: usize, size: usize) {
         if ty.element() != tensor.ty.element() || ty.count() != tensor.ty.count() {
-            return Err(Error::WrongType { what: "the buffer".into(), expected: ty, actual: tensor.ty });
+            return Err(Error::WrongType { what: "the buffer".into(), expected: ty.into(), actual: tensor.ty.into() });
         }
         let available = tensor.ty.byte_size();
         let Some(end) = offset.checked_add(size).filter(|&end| end <= available) else {

@@ -47,14 +47,6 @@ pub struct ErrorCreateArgs {
 }
 
 #[repr(C)]
-pub struct StreamGetArgs {
-    pub struct_size: usize,
-    pub extension_start: *mut Extension,
-    pub context: *mut c_void,
-    pub stream: *mut c_void,
-}
-
-#[repr(C)]
 pub struct Api {
     pub struct_size: usize,
     pub extension_start: *mut Extension,
@@ -62,9 +54,6 @@ pub struct Api {
     pub internal_api: *const c_void,
     pub error_create: unsafe extern "C" fn(*mut ErrorCreateArgs) -> *mut c_void,
     pub error_get_message: *const c_void,
-    pub error_destroy: *const c_void,
-    pub handler_register: *const c_void,
-    pub stream_get: unsafe extern "C" fn(*mut StreamGetArgs) -> *mut c_void,
 }
 
 #[repr(C)]
