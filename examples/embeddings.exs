@@ -38,13 +38,10 @@ end
 IO.puts("\nSimilarity to \"A cat sleeps on the carpet.\":")
 before = ask.()
 
-sizes =
-  for peer <- peers, do: Peer.call(peer, EXLA.Client, :get_memory_statistics, [:host]).shared
-
-mib = &round(&1 / 2 ** 20)
+mib = Peer.call(hd(survivors), EXLA.Client, :get_memory_statistics, [:host]).shared / 2 ** 20
 
 IO.puts(
-  "\nThe nodes map #{mib.(Enum.sum(sizes))} MiB of weights, in one segment. Sharing saves #{mib.(Enum.sum(tl(sizes)))} MiB."
+  "\nAll nodes map one segment of #{round(mib)} MiB, which saves #{round(mib * length(survivors))} MiB."
 )
 
 Peer.kill(loader)

@@ -79,7 +79,11 @@ defmodule Mix.Tasks.Compile.ExlaNative do
   end
 
   defp install_cuda(target, priv) do
-    Wheels.available?(target) || Mix.raise("no #{target} plugin is pinned for this machine")
+    Wheels.available?(target) ||
+      Mix.raise(
+        "no #{target} plugin is pinned for this machine. Unset XLA_TARGET, and set EXLA_CUDA_PLUGIN at run time"
+      )
+
     {source, cuda} = {Wheels.install!(target), Path.join(priv, "cuda")}
     unless File.dir?(Path.join(cuda, "jax_plugins/xla_#{target}")), do: File.rm_rf!(cuda)
 

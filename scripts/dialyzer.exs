@@ -1,6 +1,7 @@
 # Runs Dialyzer on the modules that were compiled from lib.
 
-for application <- [:dialyzer, :mix, :crypto], do: Mix.ensure_application!(application)
+for application <- [:dialyzer, :syntax_tools, :mix, :crypto],
+    do: Mix.ensure_application!(application)
 
 beams = fn application ->
   Path.wildcard(Path.join([:code.lib_dir(application), "ebin", "*.beam"]))
@@ -18,7 +19,21 @@ applications = [
 ]
 
 applications = applications ++ if(Code.ensure_loaded?(Nx), do: [:complex], else: [])
-dependencies = applications |> Enum.uniq() |> Enum.flat_map(beams) |> charlists.()
+
+# Nx types a backend's data as a struct with no fields, which no backend can satisfy. Without that
+# module, the data may be anything.
+dependencies =
+  applications
+  |> Enum.uniq()
+  |> Enum.flat_map(beams)
+  |> Enum.reject(&(Path.basename(&1) == "Elixir.Nx.Backend.beam"))
+  |> charlists.()
+
+left_out? = fn
+  {_, _, {:callback_info_missing, [Nx.Backend]}} -> true
+  {:warn_unknown, _, {_, {Nx.Backend, _, _}}} -> true
+  _ -> false
+end
 
 plt =
   to_charlist(
@@ -32,6 +47,7 @@ unless File.exists?(plt) do
 end
 
 warnings = :dialyzer.run(init_plt: plt, files: charlists.(beams.(:exla)), warnings: [:unknown])
+warnings = Enum.reject(warnings, left_out?)
 for warning <- warnings, do: IO.puts(:dialyzer.format_warning(warning, filename_opt: :fullpath))
 
 if warnings == [],

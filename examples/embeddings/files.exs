@@ -1,6 +1,8 @@
 defmodule Embeddings.Files do
   @moduledoc "Gets sentence-transformers/all-MiniLM-L6-v2 (Apache-2.0), and reads its weights."
 
+  @compile {:no_warn_undefined, :httpc}
+
   @model "sentence-transformers/all-MiniLM-L6-v2"
   @names ~w(config.json vocab.txt model.safetensors)
 

@@ -18,6 +18,8 @@ defmodule Peer do
     args = Enum.map(options[:args] || [], &to_charlist/1) ++ [~c"-pa" | paths]
     peer = Map.merge(Map.new(options), %{connection: :standard_io, env: env, args: args})
     {:ok, pid, node} = :peer.start(peer)
+    # Its output goes to the terminal, even if the caller's is redirected.
+    Process.group_leader(pid, Process.whereis(:user))
     call = &:peer.call(pid, &1, &2, &3, :infinity)
 
     call.(:application, :set_env, [[exla: Application.get_all_env(:exla)]])

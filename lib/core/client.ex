@@ -138,8 +138,8 @@ defmodule EXLA.Client do
         :persistent_term.put({__MODULE__, name}, client)
         client
 
-      {:error, :argument, _} = error ->
-        Native.unwrap!(error)
+      {:error, :argument, message} ->
+        raise ArgumentError, message
 
       {:error, reason, message} ->
         raise EXLA.Error,

@@ -26,6 +26,8 @@ defmodule EXLA.Shared do
 
   @by_value_up_to 1_048_576
 
+  @collect_from 4 * 1024 * 1024
+
   @doc """
   Copies a container's tensors into one read-only segment, and returns a handle to it.
 
@@ -53,7 +55,16 @@ defmodule EXLA.Shared do
     {types, loaders} = reversed |> Enum.reverse() |> Enum.unzip()
     structure = Structure.encode(skeleton)
     writer = Native.call!(&NIF.container_create(&1, types, structure, mode))
-    Enum.with_index(loaders, &write_tensor(writer, &2, &1.()))
+
+    for {load, index} <- Enum.with_index(loaders) do
+      # A tensor that was loaded for this must be gone before the next one is. The scheduler frees it
+      # once this process has yielded.
+      if write_tensor(writer, index, load.()) >= @collect_from do
+        :erlang.garbage_collect()
+        :erlang.yield()
+      end
+    end
+
     segment = Native.call!(&NIF.container_seal(&1, writer, name, options[:owner]))
     %__MODULE__{segment: segment, name: name, owner_node: node()}
   end
@@ -61,6 +72,7 @@ defmodule EXLA.Shared do
   defp write_tensor(writer, index, tensor) do
     operand = Tensors.operand(tensor)
     Native.call!(&NIF.container_write(&1, writer, index, operand, Client.place(:host, 0)))
+    Nx.byte_size(tensor)
   end
 
   @doc """

@@ -108,6 +108,13 @@ defmodule EXLA.LinAlgTest do
     end
   end
 
+  # The reciprocal of a complex number near 1 passes through a subnormal one.
+  test "compiled code factorises with subnormal numbers intact" do
+    a = Nx.as_type(t([[0.75, 0.0], [0.5, 0.5]]), :c128)
+    b = Nx.as_type(t([3, 4]), :c128)
+    same(EXLA.jit_apply(&LinAlg.solve/2, [a, b]), t([4, 4]))
+  end
+
   test "solve and determinant" do
     each_case([{2, 3, 3}, {40, 40}], &LinAlg.solve(positive(&1), &1), fn a, x ->
       same(times(positive(a), x), a)

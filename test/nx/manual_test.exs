@@ -1,8 +1,17 @@
 defmodule EXLA.ManualTest do
-  use ExUnit.Case, async: true
+  use EXLA.Test.NxCase, async: true
 
   doctest_file("README.md")
   doctest_file("docs/compiler.md")
   doctest_file("docs/sharing.md")
   doctest_file("docs/signals.md")
+
+  test "the notebook finds its line" do
+    [_install | cells] =
+      for [_, cell] <- Regex.scan(~r/```elixir\n(.*?)```/s, File.read!("docs/tour.livemd")),
+          do: cell
+
+    assert {[3.0, 2.0], _} =
+             Peer.call(start_peer(), Code, :eval_string, ["(fn -> #{cells} end).()"])
+  end
 end

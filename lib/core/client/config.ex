@@ -67,7 +67,7 @@ defmodule EXLA.Client.Config do
   def remedy(%{platform: platform, plugin: plugin}) do
     case {platform, File.exists?(plugin)} do
       {:cuda, false} ->
-        ". Install it by compiling EXLA with XLA_TARGET=cuda12 or XLA_TARGET=cuda13"
+        ". Set EXLA_CUDA_PLUGIN to the xla_cuda_plugin.so of a jax-cuda12-pjrt or jax-cuda13-pjrt wheel"
 
       {:host, false} ->
         ". Compile EXLA again, or set EXLA_CPU_PLUGIN to a PJRT CPU plugin of your own"

@@ -11,7 +11,7 @@ use exla_graph::TensorType;
 use crate::api::{Padded, Status, slice};
 use crate::element::type_from_ffi;
 use crate::sys::{self, ffi};
-use crate::{Error, Plugin, Result};
+use crate::{Error, Plugin, Result, float_mode};
 
 /// A custom call's implementation. An error fails the program with that message.
 pub trait Handler {
@@ -133,7 +133,7 @@ unsafe extern "C" fn entry<H: Handler>(frame: *mut ffi::CallFrame) -> *mut c_voi
             let (arguments, results) = (operands(&frame.arguments)?, operands(&frame.results)?);
             H::call(Call { arguments, results, frame })
         };
-        let message = match catch_unwind(AssertUnwindSafe(run)) {
+        let message = match float_mode::with_default(|| catch_unwind(AssertUnwindSafe(run))) {
             Ok(Ok(())) => return null_mut(),
             Ok(Err(message)) => message,
             Err(_) => "a native handler panicked".into(),

@@ -42,6 +42,7 @@ mod element;
 mod error;
 mod event;
 mod executable;
+mod float_mode;
 pub mod handler;
 mod named_value;
 mod plugin;
