@@ -207,6 +207,8 @@ defmodule EXLA.Defn.Lower do
     add(state, node.({parameters, [result]}), ids)
   end
 
+  # An implementation of the protocol may not keep to its spec.
+  @dialyzer {:no_match, block: 5}
   defp block(%Effect{attributes: attributes}, _arguments, ids, default, state),
     do: ordered(attributes, ids, [default], state)
 

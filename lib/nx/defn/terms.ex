@@ -17,9 +17,9 @@ defmodule EXLA.Defn.Terms do
           vectorized_axes: axes
         } = tensor
       ) do
-    case tensor do
-      %{donatable?: true} -> {:donatable, type, shape, names, axes}
-      %{} -> {type, shape, names, axes}
+    case Map.get(tensor, :donatable?) do
+      true -> {:donatable, type, shape, names, axes}
+      _ -> {type, shape, names, axes}
     end
   end
 

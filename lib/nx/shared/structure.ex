@@ -16,7 +16,7 @@ defmodule EXLA.Shared.Structure do
 
   @spec encode(term) :: binary
   def encode(skeleton) do
-    atoms = skeleton |> atoms(MapSet.new()) |> Enum.sort()
+    atoms = skeleton |> atoms(%{}) |> Map.keys() |> Enum.sort()
 
     if length(atoms) > @max_atoms do
       raise ArgumentError,
@@ -92,7 +92,7 @@ defmodule EXLA.Shared.Structure do
     Enum.map(names, &String.to_atom/1)
   end
 
-  defp atoms(atom, found) when is_atom(atom), do: MapSet.put(found, atom)
+  defp atoms(atom, found) when is_atom(atom), do: Map.put(found, atom, true)
   defp atoms([head | tail], found), do: atoms(tail, atoms(head, found))
   defp atoms(tuple, found) when is_tuple(tuple), do: atoms(Tuple.to_list(tuple), found)
   defp atoms(map, found) when is_map(map), do: atoms(:maps.to_list(map), found)
