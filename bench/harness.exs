@@ -58,7 +58,7 @@ defmodule Bench do
     Port.open({:spawn_executable, System.fetch_env!("BENCH_PYTHON")}, [
       :binary,
       :exit_status,
-      line: 65_536,
+      line: 1_048_576,
       args: arguments,
       env: env
     ])
