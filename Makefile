@@ -34,7 +34,7 @@ test-install: dist
 	@$(WITH) test/install/run "$(CURDIR)/dist/exla.tar.gz"
 
 # The long versions of the seeded tests that kill, halt and race nodes.
-STRESS := test/core/pointer_test.exs test/core/signal_test.exs test/core/robustness_test.exs test/nx/stress_test.exs
+STRESS := test/core/nodes_test.exs test/core/signal_test.exs test/core/robustness_test.exs test/nx/stress_test.exs
 
 stress:
 	@EXLA_TEST_LONG=1 $(WITH) mix test $(or $(ARGS),$(STRESS))
