@@ -2,15 +2,8 @@ defmodule EXLA.CallbacksTest do
   use EXLA.Test.NxCase, async: true
 
   import ExUnit.CaptureIO
+  import EXLA.Test.Observe
   import Nx.Defn
-
-  # Nx 0.13 has the same thing under its older name.
-  @observe if function_exported?(Code.ensure_loaded!(Nx), :io_call, 2),
-             do: {Nx, :io_call},
-             else: {Nx.Defn.Kernel, :hook}
-
-  deftransform observe(value, name_or_fun),
-    do: apply(elem(@observe, 0), elem(@observe, 1), [value, name_or_fun])
 
   defn story(x) do
     first = observe(x + 1, :first)

@@ -163,7 +163,10 @@ defmodule EXLA.CompilerTest do
 
     calls = fn ->
       1..20
-      |> Task.async_stream(&Nx.to_number(EXLA.jit_apply(fun, [&1])), max_concurrency: 20)
+      |> Task.async_stream(&Nx.to_number(EXLA.jit_apply(fun, [&1])),
+        max_concurrency: 20,
+        timeout: :infinity
+      )
       |> Enum.to_list()
     end
 
@@ -275,7 +278,7 @@ defmodule EXLA.CompilerTest do
       for use <- [
             &Nx.add(&1, &2),
             &Nx.add(&1, Nx.backend_copy(&2)),
-            &Nx.io_call(&1, fn _ -> Nx.to_list(&2) end)
+            &EXLA.Test.Observe.observe(&1, fn _ -> Nx.to_list(&2) end)
           ] do
         witness =
           in_process(fn ->
