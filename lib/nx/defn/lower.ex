@@ -138,16 +138,8 @@ defmodule EXLA.Defn.Lower do
   defp lower(:while, [initial, arguments, condition, body], out, state) do
     {ids, state} = flat_values(initial, state)
     {condition, state} = region(arguments, condition, state)
-    {{parameters, results}, state} = region(arguments, body, state)
-
-    [wanted, given] =
-      for side <- [initial, body], do: Enum.map(Composite.flatten_list([side]), & &1.type)
-
-    # In the gradient of a loop, Nx 0.13 may give the body a wider type than the state.
-    {results, state} =
-      if given == wanted, do: {results, state}, else: convert(results, wanted, state)
-
-    state |> add({:while, condition, {parameters, results}}, ids, length(ids)) |> shaped_like(out)
+    {body, state} = region(arguments, body, state)
+    state |> add({:while, condition, body}, ids, length(ids)) |> shaped_like(out)
   end
 
   defp lower(:reduce, [tensor, initial, options, fun], out, state) do
