@@ -42,9 +42,9 @@ stress:
 soak:
 	@$(WITH) mix test test/nx/stress_test.exs --only soak
 
-# XLA's generated code reads padding, so undefined values are not reported.
+# Undefined values are not tracked. The loom models are left out: Valgrind cannot follow their stacks.
 valgrind: build
-	export EXLA_CPU_PLUGIN="$(or $(EXLA_CPU_PLUGIN),$(PLUGIN))" TF_CPP_MIN_LOG_LEVEL=1; $(CARGO) test --release --locked --tests \
+	export EXLA_CPU_PLUGIN="$(or $(EXLA_CPU_PLUGIN),$(PLUGIN))" TF_CPP_MIN_LOG_LEVEL=1; $(CARGO) test --release --locked --test runtime \
 	  --config 'target."cfg(unix)".runner = "valgrind --quiet --error-exitcode=1 --undef-value-errors=no"'
 
 # Needs `cargo install cargo-fuzz`.
