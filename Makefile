@@ -8,7 +8,7 @@ WITH := CACHE="$(CACHE)" scripts/with-toolchain
 CARGO := cd native && cargo
 PLUGIN = $(shell ls "$(CACHE)"/plugins/cpu-*/xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so 2>/dev/null | head -1)
 
-.PHONY: build demo run test test-elixir test-rust test-install stress soak valgrind fuzz dist bench lint lint-elixir format bindings clean
+.PHONY: build demo run test test-elixir test-rust test-install test-cuda-plugin test-gpu gpu-bundle stress soak valgrind fuzz dist bench lint lint-elixir format bindings clean
 
 build:
 	@$(WITH) mix compile
@@ -33,6 +33,20 @@ test-elixir:
 test-install: dist
 	@$(WITH) test/install/run "$(CURDIR)/dist/exla.tar.gz"
 
+CUDA := XLA_TARGET=$(or $(XLA_TARGET),cuda13)
+
+# Installs the real CUDA plugin and loads it, which needs no GPU.
+test-cuda-plugin:
+	@$(CUDA) MIX_BUILD_PATH=_build/cuda $(WITH) mix test test/core/cuda_client_test.exs --only cuda_plugin
+
+# Needs a GPU, and a python3 with CuPy, JAX and PyTorch for it.
+test-gpu:
+	@$(CUDA) EXLA_TEST_GPU=1 $(WITH) mix test $(ARGS)
+	@$(CUDA) BENCH_PYTHON="$$(command -v python3)" $(WITH) mix run bench/gpu.exs
+
+gpu-bundle:
+	@MIX_ENV=test $(WITH) mix run --no-start scripts/gpu_bundle/pack.exs
+
 # The long versions of the seeded tests that kill, halt and race nodes.
 STRESS := test/core/nodes_test.exs test/core/signal_test.exs test/core/robustness_test.exs test/nx/stress_test.exs
 
@@ -51,12 +65,12 @@ valgrind: build
 FUZZ_SECONDS ?= 60
 
 fuzz:
-	cd native && for target in segment dump signature; do \
+	cd native && for target in segment handle dump signature; do \
 	  cargo fuzz run --sanitizer none $$target -- -max_total_time=$(FUZZ_SECONDS) -dict=fuzz/words.txt || exit; done
 
 # The package with the NIF already built, for machines like this one that have no Cargo.
 dist: build
-	rm -rf dist && mkdir -p dist/exla/prebuilt
+	rm -rf dist/exla && mkdir -p dist/exla/prebuilt
 	cp -R lib mix docs mix.exs README.md LICENSE dist/exla
 	cp native/target/release/libexla_nif.so native/target/release/exla_probe dist/exla/prebuilt
 	tar -C dist -czf dist/exla.tar.gz exla && rm -r dist/exla
@@ -71,12 +85,14 @@ $(BENCH_ENV)/installed: bench/requirements.txt
 	"$(BENCH_ENV)/bin/pip" install --quiet -r $<
 	touch "$@"
 
+DOUBLE := test/support/cuda_double
 RUFF := $(CACHE)/ruff-0.17.8/bin/ruff
 
 lint: $(RUFF)
 	$(CARGO) fmt --all --check
 	rustfmt --check --edition 2024 --config-path native examples/*.rs native/fuzz/*.rs
 	$(CARGO) clippy --release --locked --all-targets -- -D warnings
+	cd $(DOUBLE) && cargo fmt --check && cargo clippy --locked -- -D warnings
 	"$(RUFF)" check --quiet . && "$(RUFF)" format --check --quiet .
 	@$(WITH) $(MAKE) --no-print-directory lint-elixir
 
@@ -100,6 +116,7 @@ bindings: build
 format: $(RUFF)
 	"$(RUFF)" format --quiet .
 	$(CARGO) fmt
+	cd $(DOUBLE) && cargo fmt
 	rustfmt --edition 2024 --config-path native examples/*.rs native/fuzz/*.rs
 	@$(WITH) mix format
 

@@ -53,6 +53,14 @@ defmodule Bench.Compiled do
 
   @spec run() :: term
   def run do
+    programs()
+    if wanted?("cached call, 200 parameters"), do: parameters()
+    for nodes <- [1000, 10_000], wanted?("lowering #{nodes} nodes"), do: lowering(nodes)
+    if wanted?("warm start"), do: warm_start()
+  end
+
+  @spec programs() :: term
+  def programs do
     weights = &Enum.map(&1, fn shape -> {shape, 1 / :math.sqrt(elem(shape, 0))} end)
 
     for {label, name, inputs, target} <- [
@@ -80,10 +88,6 @@ defmodule Bench.Compiled do
         target
       )
     end
-
-    if wanted?("cached call, 200 parameters"), do: parameters()
-    for nodes <- [1000, 10_000], wanted?("lowering #{nodes} nodes"), do: lowering(nodes)
-    if wanted?("warm start"), do: warm_start()
   end
 
   defp parameters do

@@ -7,7 +7,7 @@ defmodule Bench.Eager do
   def run do
     if wanted?("eager add, f32[8]"), do: tiny()
     if wanted?("first add on a new shape"), do: new_shape()
-    large()
+    ops(PyTorch: "torch", NumPy: "numpy")
     for size <- [200, 1000], do: linear_algebra(size)
     if wanted?("64 MiB binary"), do: copies()
     if wanted?("peak memory"), do: memory()
@@ -47,7 +47,8 @@ defmodule Bench.Eager do
     )
   end
 
-  defp large do
+  @spec ops(keyword) :: term
+  def ops(libraries) do
     work = [
       add: &Nx.add/2,
       exp: &Nx.exp/1,
@@ -64,7 +65,7 @@ defmodule Bench.Eager do
         inputs =
           for _ <- 1..elem(Function.info(fun, :arity), 1), do: Nx.add(random({side, side}), 0.5)
 
-        others = peers([PyTorch: "torch", NumPy: "numpy"], "#{name}", inputs, apply(fun, inputs))
+        others = peers(libraries, "#{name}", inputs, apply(fun, inputs))
         report(label, measure([ours: local(fn -> apply(fun, inputs) end)] ++ others), 1.5)
       end
 

@@ -52,7 +52,7 @@ defmodule Bench do
     env = [
       {~c"OPENBLAS_CORETYPE", false},
       {~c"OPENBLAS_L2_SIZE", false},
-      {~c"JAX_PLATFORMS", ~c"cpu"}
+      {~c"JAX_PLATFORMS", to_charlist(System.get_env("BENCH_DEVICE", "cpu"))}
     ]
 
     Port.open({:spawn_executable, System.fetch_env!("BENCH_PYTHON")}, [
@@ -132,6 +132,12 @@ defmodule Bench do
     ratio = median(ours) / median(theirs)
     rest = Enum.map_join(others, ", ", fn {label, times} -> "#{label} #{show(times)}" end)
     row(name, show(ours), "#{peer} #{show(theirs)}", ratio, target, rest)
+  end
+
+  @spec start_table(String.t()) :: :ok
+  def start_table(hardware) do
+    IO.puts("#{hardware}. Medians, ± half the interquartile range.\n")
+    IO.puts("| Work | EXLA | Peer | Ratio | Target | Beside them |\n|---|---|---|---|---|---|")
   end
 
   @spec row(String.t(), String.t(), String.t(), float, number, String.t()) :: float

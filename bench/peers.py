@@ -1,6 +1,7 @@
 """Times one library on the work that bench/run.exs describes, a JSON line each way."""
 
 import json
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -9,6 +10,8 @@ from typing import Any
 import numpy as np
 
 Work = dict[str, Callable[..., Any]]
+
+DEVICE = os.environ.get("BENCH_DEVICE", "cpu")
 
 
 def numpy_peer() -> tuple[Callable, Callable, Work]:
@@ -40,7 +43,7 @@ def torch_peer() -> tuple[Callable, Callable, Work]:
         "solve": torch.linalg.solve,
         "determinant": torch.linalg.det,
     }
-    return torch.tensor, (lambda x: x), work
+    return (lambda x: torch.tensor(x, device=DEVICE)), (lambda _: torch.cuda.synchronize()), work
 
 
 def jax_peer() -> tuple[Callable, Callable, Work]:
@@ -83,13 +86,14 @@ def jax_peer() -> tuple[Callable, Callable, Work]:
     def wait(result):
         (result[0] if type(result) is tuple else result).block_until_ready()
 
-    return jax.device_put, wait, {"add": jnp.add, **work}
+    eager = {name: getattr(jnp, name) for name in ("add", "exp", "sum", "transpose", "matmul")}
+    return jax.device_put, wait, eager | work
 
 
 def main() -> None:
     peers = {"numpy": numpy_peer, "torch": torch_peer, "jax": jax_peer}
     place, wait, work = peers[sys.argv[1]]()
-    waits = sys.argv[1] == "jax"
+    waits = sys.argv[1] == "jax" or DEVICE == "cuda"
 
     for line in sys.stdin:
         match json.loads(line):
@@ -100,11 +104,12 @@ def main() -> None:
                     args = [{f"p{i}": x for i, x in enumerate(args)}]
                 result = fun(*args)
                 result = result[checked] if isinstance(result, tuple) else result
+                result = result.cpu() if sys.argv[1] == "torch" else result
                 answer = float(np.abs(np.asarray(result), dtype=np.float64).sum())
             case ["prepare_embedding", folder, texts, length]:
                 import embedding_peers as model
 
-                prepare = model.in_jax if waits else model.in_torch
+                prepare = model.in_jax if sys.argv[1] == "jax" else model.in_torch
                 fun, args = prepare(folder, model.token_ids(folder, texts, length))
                 answer = np.asarray(fun(*args)).tolist()
             case ["time", count]:

@@ -17,11 +17,7 @@ monitor = spawn(fn -> Process.sleep(:infinity) end)
 [_, processor] =
   Regex.run(~r/model name\s*: (.*)/, File.read!("/proc/cpuinfo")) || [nil, "unknown"]
 
-IO.puts(
-  "#{processor}, #{System.schedulers_online()} cores. Medians, ± half the interquartile range.\n"
-)
-
-IO.puts("| Work | EXLA | Peer | Ratio | Target | Beside them |\n|---|---|---|---|---|---|")
+Bench.start_table("#{processor}, #{System.schedulers_online()} cores")
 Enum.each([Bench.Eager, Bench.Compiled, Bench.Embeddings, Bench.Sharing], & &1.run())
 
 {:messages, events} = Process.info(monitor, :messages)

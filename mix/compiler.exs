@@ -81,7 +81,7 @@ defmodule Mix.Tasks.Compile.ExlaNative do
   defp install_cuda(target, priv) do
     Wheels.available?(target) ||
       Mix.raise(
-        "no #{target} plugin is pinned for this machine. Unset XLA_TARGET, and set EXLA_CUDA_PLUGIN at run time"
+        "#{target} is installed only on x86-64 Linux. Unset XLA_TARGET, and set EXLA_CUDA_PLUGIN to a plugin of your own at run time"
       )
 
     {source, cuda} = {Wheels.install!(target), Path.join(priv, "cuda")}

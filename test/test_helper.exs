@@ -5,7 +5,7 @@ Application.put_env(:exla, :add_backend_on_inspect, false)
 # `:device` is the CPU plugin treated as an accelerator: its memory is opaque and XLA runs every op.
 # Under `make test-gpu` it is a real one.
 device =
-  if System.get_env("EXLA_TEST_GPU"),
+  if EXLA.Test.Cuda.real?(),
     do: [platform: :cuda],
     else: [platform: :pjrt_plugin, plugin_path: EXLA.Client.Config.fetch!(:host).plugin]
 
@@ -17,8 +17,13 @@ Application.put_env(:exla, :clients,
   device: device
 )
 
-root? = File.stat!("/proc/self").uid == 0
-exclude = [gpu: !System.get_env("EXLA_TEST_GPU"), root: not root?, soak: true]
+exclude = [
+  gpu: not EXLA.Test.Cuda.real?(),
+  no_driver: File.exists?("/proc/driver/nvidia") or EXLA.Test.Cuda.real?(),
+  root: File.stat!("/proc/self").uid != 0,
+  cuda_plugin: true,
+  soak: true
+]
 
 ExUnit.start(
   timeout: if(System.get_env("EXLA_TEST_LONG"), do: :infinity, else: 300_000),

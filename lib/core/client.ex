@@ -102,6 +102,13 @@ defmodule EXLA.Client do
   end
 
   @doc false
+  # Where to import something. With no `:device_id`, GPU memory stays on the GPU that it is on.
+  @spec destination(keyword) :: {{reference, non_neg_integer}, boolean}
+  def destination(options) do
+    {place(options[:client], options[:device_id]), options[:device_id] == nil}
+  end
+
+  @doc false
   @spec device_id!(t, term) :: non_neg_integer
   def device_id!(client, nil), do: client.default_device_id
 

@@ -164,9 +164,10 @@ defmodule EXLA.Executable do
           (non_neg_integer, list -> list) | nil
         ) :: list
   def invoke(ref, operands, device, fill?, callback) do
-    with :slow <- NIF.program_run(nil, ref, operands, device, {fill?, false}) do
+    with :slow <- NIF.program_run(nil, ref, operands, device, {fill?, false, nil}) do
       nested? = Process.get(__MODULE__, false)
-      call = &NIF.program_run(&1, ref, operands, device, {fill?, nested?})
+      flags = {fill?, nested?, callback && Client.place(:host, nil)}
+      call = &NIF.program_run(&1, ref, operands, device, flags)
 
       with {:error, :out_of_memory, _} = error when callback == nil <-
              Native.await(call, &serve(callback, nested?, &1, &2, &3)) do

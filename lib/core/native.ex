@@ -58,9 +58,7 @@ defmodule EXLA.Native do
   @spec unwrap!(outcome) :: term
   def unwrap!({:ok, value}), do: value
 
-  def unwrap!({:error, reason, message}) when reason in [:argument, :not_a_buffer],
-    do: raise(ArgumentError, message)
-
+  def unwrap!({:error, :argument, message}), do: raise(ArgumentError, message)
   def unwrap!({:error, reason, message}), do: raise(EXLA.Error, reason: reason, message: message)
 
   @doc "Frees every tensor that no process refers to."

@@ -19,17 +19,18 @@ defmodule EXLA.NIF do
     client_memory: 1,
     client_reset_peak: 1,
     reclaim: 1,
+    driver_describe: 1,
     shared_space: 0,
     export_local: 3,
-    export_shared: 4,
+    export_shared: 5,
     export_release: 1,
-    import_issued: 4,
+    import_issued: 5,
     import_foreign: 5,
     import_shared: 4,
     slot_new: 4,
     slot_write: 3,
     slot_handle: 1,
-    container_create: 4,
+    container_create: 5,
     container_write: 5,
     container_seal: 4,
     container_release: 2,
@@ -68,16 +69,10 @@ defmodule EXLA.NIF do
   end
 
   defp load do
-    case :erlang.load_nif(:filename.join(:code.priv_dir(:exla), ~c"libexla_nif"), 0) do
-      :ok -> forget_resources()
-      {:error, {reason, message}} -> {:error, {reason, List.to_string(message)}}
-    end
-  end
+    path = :filename.join(:code.priv_dir(:exla), ~c"libexla_nif")
 
-  # Resources do not survive a purge of this module, as when it is recompiled in IEx.
-  defp forget_resources do
-    for {{EXLA.Client, _} = key, _} <- :persistent_term.get(), do: :persistent_term.erase(key)
-    if :ets.whereis(EXLA.Cache) != :undefined, do: :ets.delete_all_objects(EXLA.Cache)
-    :ok
+    with {:error, {reason, message}} <- :erlang.load_nif(path, 0) do
+      {:error, {reason, List.to_string(message)}}
+    end
   end
 end

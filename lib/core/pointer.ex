@@ -41,19 +41,29 @@ defmodule EXLA.Pointer do
       now, or `:infinity`. Defaults to 10 seconds
     * `:permissions` - with `:ipc` on the host, the segment's mode. Defaults to `0o400`, or for a
       slot to its own
+    * `:format` - with `:ipc` on a GPU, `:cuda_ipc` gives CUDA's own 64-byte handle, for other
+      libraries. See [GPUs](gpus.md#other-libraries)
   """
   @spec export(DeviceBuffer.t(), keyword) :: t
   def export(%DeviceBuffer{typespec: typespec} = buffer, options \\ []) do
-    options = Keyword.validate!(options, [:lease, :permissions, mode: :local])
-
-    {ref, lease, permissions} =
-      {DeviceBuffer.operand(buffer), lease!(options), permissions!(options, nil)}
+    options = Keyword.validate!(options, [:lease, :permissions, :format, mode: :local])
+    {ref, lease} = {DeviceBuffer.operand(buffer), lease!(options)}
+    permissions = permissions!(options, nil)
 
     issued =
-      case options[:mode] do
-        :local -> Native.call!(&NIF.export_local(&1, ref, lease))
-        :ipc -> Native.call!(&NIF.export_shared(&1, ref, permissions, lease))
-        other -> raise ArgumentError, ":mode must be :local or :ipc, got: #{inspect(other)}"
+      case {options[:mode], options[:format]} do
+        {:local, nil} ->
+          Native.call!(&NIF.export_local(&1, ref, lease))
+
+        {:ipc, format} when format in [nil, :cuda_ipc] ->
+          Native.call!(&NIF.export_shared(&1, ref, permissions, format == :cuda_ipc, lease))
+
+        {mode, format} when mode in [:local, :ipc] ->
+          raise ArgumentError,
+                ":format must be :cuda_ipc, with `mode: :ipc`, got: #{inspect(format)}"
+
+        {other, _format} ->
+          raise ArgumentError, ":mode must be :local or :ipc, got: #{inspect(other)}"
       end
 
     new(issued, Typespec.byte_size(typespec))
@@ -64,12 +74,13 @@ defmodule EXLA.Pointer do
 
   ## Options
 
-    * `:client` and `:device_id` - where the buffer belongs
+    * `:client` and `:device_id` - where the buffer belongs. With no `:device_id`, GPU memory stays
+      on the GPU that it is on
     * `:keep_alive` - for a local pointer with no `handle`, which is another library's: a term that
       owns the memory, to be held for as long as the buffer lives
 
-  Another library's memory is checked to be readable now, and is copied unless it is 64-byte
-  aligned. It is up to you that it stays mapped, and that nobody writes it during a computation.
+  Another library's memory is checked to be readable now, and is copied unless it is aligned,
+  to 64 bytes on the host and 256 on a GPU. It is up to you that it stays mapped, and that nobody writes it during a computation.
   """
   @spec import(t, Typespec.t(), keyword) :: DeviceBuffer.t()
   def import(pointer, typespec, options \\ [])
@@ -88,11 +99,7 @@ defmodule EXLA.Pointer do
     end
 
     pointer
-    |> open(
-      Typespec.to_native(typespec),
-      Client.place(options[:client], options[:device_id]),
-      options
-    )
+    |> open(Typespec.to_native(typespec), Client.destination(options), options)
     |> DeviceBuffer.new(typespec)
   end
 
@@ -106,7 +113,7 @@ defmodule EXLA.Pointer do
   end
 
   defp open(%{kind: :local, handle: handle, address: address}, type, place, _options) do
-    Native.unwrap!(NIF.import_issued(handle, address, type, place))
+    Native.call!(&NIF.import_issued(&1, handle, address, type, place))
   end
 
   defp open(%{kind: :ipc, handle: handle}, type, place, _options) when is_binary(handle) do

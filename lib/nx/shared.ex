@@ -13,7 +13,7 @@ defmodule EXLA.Shared do
   [Sharing tensors](sharing.md) has the whole contract.
   """
 
-  alias EXLA.Defn.Effect
+  alias EXLA.Defn.{Effect, Terms}
   alias EXLA.Shared.{Ref, Structure}
   alias EXLA.{Client, DeviceBuffer, Native, NIF, Pointer, Tensors, Typespec}
   alias Nx.Defn.Composite
@@ -29,7 +29,8 @@ defmodule EXLA.Shared do
   @collect_from 4 * 1024 * 1024
 
   @doc """
-  Copies a container's tensors into one read-only segment, and returns a handle to it.
+  Copies a container's tensors into one read-only segment, or one allocation on a GPU, and returns
+  a handle to it.
 
   The tensors of an `Nx.LazyContainer` are loaded one at a time.
 
@@ -39,11 +40,16 @@ defmodule EXLA.Shared do
       also lives for as long as any node holds tensors from it. Publishing under a name that is in
       use replaces it in one step
     * `:owner` - the process of this node whose exit releases it, by default the caller
-    * `:permissions` - the segment's mode, by default `0o400`
+    * `:permissions` - the segment's mode, by default `0o400`. GPU memory is for this user only
+    * `:client` and `:device_id` - where the data goes. By default that is the GPU of the first
+      tensor that is on one, or else the host
   """
   @spec publish(Nx.Container.t() | Nx.LazyContainer.t(), keyword) :: t
   def publish(container, options \\ []) do
-    options = Keyword.validate!(options, [:name, :permissions, owner: self()])
+    options =
+      Keyword.validate!(options, [:name, :permissions, :client, :device_id, owner: self()])
+
+    place = home(container, options)
     {name, mode} = {options[:name] && name!(options[:name]), Pointer.permissions!(options, 0o400)}
 
     {skeleton, {_count, reversed}} =
@@ -54,12 +60,12 @@ defmodule EXLA.Shared do
 
     {types, loaders} = reversed |> Enum.reverse() |> Enum.unzip()
     structure = Structure.encode(skeleton)
-    writer = Native.call!(&NIF.container_create(&1, types, structure, mode))
+    writer = Native.call!(&NIF.container_create(&1, types, structure, mode, place))
 
     for {load, index} <- Enum.with_index(loaders) do
       # A tensor that was loaded for this must be gone before the next one is. The scheduler frees it
       # once this process has yielded.
-      if write_tensor(writer, index, load.()) >= @collect_from do
+      if write_tensor(writer, index, load.(), place) >= @collect_from do
         :erlang.garbage_collect()
         :erlang.yield()
       end
@@ -69,9 +75,33 @@ defmodule EXLA.Shared do
     %__MODULE__{segment: segment, name: name, owner_node: node()}
   end
 
-  defp write_tensor(writer, index, tensor) do
+  defp home(container, options) do
+    {client, device_id} =
+      (options[:client] && {options[:client], nil}) || first_gpu(container) || {:host, nil}
+
+    Client.place(client, options[:device_id] || device_id)
+  end
+
+  defp first_gpu(container) do
+    container
+    |> Terms.key_reduce(nil, fn
+      %Nx.Tensor{data: %EXLA.Backend{buffer: %{ref: ref} = buffer}} = tensor, nil
+      when node(ref) == node() ->
+        on_gpu? = Client.fetch!(buffer.client_name).platform == :cuda
+        {tensor, if(on_gpu?, do: {buffer.client_name, buffer.device_id})}
+
+      _other, nil ->
+        :descend
+
+      part, found ->
+        {part, found}
+    end)
+    |> elem(1)
+  end
+
+  defp write_tensor(writer, index, tensor, place) do
     operand = Tensors.operand(tensor)
-    Native.call!(&NIF.container_write(&1, writer, index, operand, Client.place(:host, 0)))
+    Native.call!(&NIF.container_write(&1, writer, index, operand, place))
     Nx.byte_size(tensor)
   end
 
@@ -79,12 +109,12 @@ defmodule EXLA.Shared do
   Returns the container behind a handle or a name. Its tensors are views, and stay valid whatever
   becomes of the publisher.
 
-  Takes `:client` and `:device_id`. A handle with a name opens the latest container of that name.
+  A handle with a name opens the latest container of that name. Takes `:client` and `:device_id`.
+  A container in host memory is copied if that client is a GPU's.
   """
   @spec open(t | String.t() | atom, keyword) :: Nx.Container.t()
   def open(handle, options \\ []) do
-    options = Keyword.validate!(options, [:client, :device_id])
-    place = Client.place(options[:client], options[:device_id])
+    place = Client.destination(Keyword.validate!(options, [:client, :device_id]))
 
     {structure, tensors} =
       case handle do
@@ -244,7 +274,7 @@ defmodule EXLA.Shared do
         raise ArgumentError, "portable/2 needs a finite :lease"
 
     {term, held} =
-      EXLA.Defn.Terms.map_reduce(term, [], fn
+      Terms.map_reduce(term, [], fn
         %Nx.Tensor{data: %EXLA.Backend{buffer: buffer}} = tensor, held ->
           if Nx.byte_size(tensor) <= @by_value_up_to do
             {Nx.backend_copy(tensor, Nx.BinaryBackend), held}

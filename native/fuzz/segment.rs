@@ -9,10 +9,10 @@ fn check(segment: &[u8]) {
             .map(|part| buffer.copy_from_slice(part))
             .is_some()
     };
-    for (offset, ty) in
-        Layout::decode("fuzz", segment.len(), read).map_or(vec![], |layout| layout.tensors)
-    {
-        assert!(offset.is_multiple_of(ALIGNMENT) && offset + ty.byte_size() <= segment.len());
+    let Ok(layout) = Layout::decode("fuzz", segment.len(), read) else { return };
+    let room = layout.gpu.map_or(segment.len(), |gpu| gpu.size);
+    for (offset, ty) in layout.tensors {
+        assert!(offset.is_multiple_of(ALIGNMENT) && offset.checked_add(ty.byte_size()).is_some_and(|end| end <= room));
     }
 }
 

@@ -105,15 +105,7 @@ defmodule EXLA.RobustnessTest do
         receive do: (:filled -> :ok)
       end
 
-      [_, kib] = Regex.run(~r/VmSize:\s+(\d+)/, File.read!("/proc/#{peer.os_pid}/status"))
-
-      {_, 0} =
-        System.cmd("prlimit", [
-          "--pid",
-          peer.os_pid,
-          "--as=#{String.to_integer(kib) * 1024 + 700_000_000}"
-        ])
-
+      limit_memory(peer, 700_000_000)
       assert on(peer, do: DeviceBuffer.read(hd(fill.()), 1)) == "a"
     end
   end
@@ -141,35 +133,43 @@ defmodule EXLA.RobustnessTest do
           fn -> EXLA.Test.Values.eager(:dot, [x, x], []) end
         ]
 
-        workers = for fun <- work, do: spawn(fn -> fun |> Stream.repeatedly() |> Stream.run() end)
+        start = fn fun -> spawn(fn -> fun |> Stream.repeatedly() |> Stream.run() end) end
+        workers = Enum.map(work, start)
         export.()
       end
     end
 
-    test "that halts or stops under load keeps its exit status, and leaves no segment", %{
-      tmp_dir: directory
-    } do
+    # Ends a node with status 42 soon after `prepare`, and returns what that returned.
+    defp exits_cleanly(directory, round, prepare) do
+      status = Path.join(directory, "status#{round}")
+      script = ~c"erl \"$@\"; echo $? > \"$0\""
+      peer = start_peer(exec: {~c"/bin/sh", [~c"-c", script, to_charlist(status)]})
+      prepared = prepare.(peer)
+      :peer.cast(peer.pid, System, Enum.at([:halt, :stop], rem(round, 2)), [42])
+
+      eventually(fn -> match?({:ok, <<_, _::binary>>}, File.read(status)) end)
+      assert File.read!(status) == "42\n"
+      prepared
+    end
+
+    test "that halts or stops under load keeps its exit status, and leaves no segment", context do
       seed(:halt)
 
       for round <- 1..rounds(4, 200) do
-        status = Path.join(directory, "status#{round}")
+        load = &tap(start_load(&1), fn _ -> Process.sleep(:rand.uniform(60)) end)
+        assert segments_like(exits_cleanly(context.tmp_dir, round, load)) == []
+      end
+    end
 
-        peer =
-          start_peer(
-            exec: {~c"/bin/sh", [~c"-c", ~c"erl \"$@\"; echo $? > \"$0\"", to_charlist(status)]}
-          )
+    test "that halts while its plugin is being loaded keeps its exit status", context do
+      seed(:loading)
 
-        pointer = start_load(peer)
-        Process.sleep(:rand.uniform(60))
-        :peer.cast(peer.pid, System, Enum.at([:halt, :stop], rem(round, 2)), [42])
-
-        assert eventually(fn ->
-                 with {:ok, <<_, _::binary>> = text} <- File.read(status),
-                      do: text,
-                      else: (_ -> nil)
-               end) == "42\n"
-
-        assert segments_like(pointer) == []
+      for round <- 1..rounds(3, 50) do
+        exits_cleanly(context.tmp_dir, 2 * round, fn peer ->
+          :peer.cast(peer.pid, Client, :fetch!, [:host])
+          eventually(fn -> File.read!("/proc/#{peer.os_pid}/maps") =~ "xla_cpu_pjrt" end)
+          Process.sleep(:rand.uniform(40))
+        end)
       end
     end
 
@@ -194,17 +194,25 @@ defmodule EXLA.RobustnessTest do
       assert works?.()
       assert on(peer, do: Application.start(:exla)) == :ok
 
-      on peer do
-        Enum.each(workers, &Process.exit(&1, :kill))
-        Process.sleep(1000)
-        true = :code.delete(EXLA.NIF)
-        :code.purge(EXLA.NIF)
-        Code.ensure_loaded!(EXLA.NIF)
+      on(peer, do: :persistent_term.put(:kept, EXLA.Test.Helpers.bytes("kept")))
+
+      # The workers have calls in flight throughout. A purge kills any that is inside the module.
+      for _ <- 1..rounds(20, 500) do
+        on peer do
+          :code.purge(EXLA.NIF)
+          true = :code.delete(EXLA.NIF)
+          :code.purge(EXLA.NIF)
+          Process.sleep(10)
+          Code.ensure_loaded!(EXLA.NIF)
+
+          workers =
+            for {pid, fun} <- Enum.zip(workers, work),
+                do: if(Process.alive?(pid), do: pid, else: start.(fun))
+        end
       end
 
       assert works?.()
-      on(peer, [x: nil, executable: nil, work: nil], do: EXLA.Native.collect_garbage())
-      assert works?.()
+      assert on(peer, do: DeviceBuffer.read(:persistent_term.get(:kept))) == "kept"
       Peer.stop(peer)
       assert segments_like(pointer) == []
     end
@@ -244,15 +252,6 @@ defmodule EXLA.RobustnessTest do
   describe "another user" do
     @describetag :root
     @nobody 65_534
-
-    defp as_nobody(script) do
-      System.cmd(
-        "setpriv",
-        ~w(--reuid #{@nobody} --regid #{@nobody} --clear-groups sh -c) ++ [script],
-        stderr_to_stdout: true,
-        cd: "/"
-      )
-    end
 
     defp peer_after(script),
       do: start_peer(exec: {~c"/bin/sh", [~c"-c", ~c"exec #{script} erl \"$@\"", ~c"sh"]})

@@ -167,14 +167,7 @@ defmodule EXLA.CallbacksTest do
 
     @tag :tmp_dir
     test "replaces a block, eagerly and compiled", %{tmp_dir: directory} do
-      library = Path.join(directory, "libscale.so")
-
-      {_, 0} =
-        System.cmd(
-          "rustc",
-          ~w(--edition 2024 --crate-type cdylib examples/native_handler.rs -o) ++ [library]
-        )
-
+      library = EXLA.Test.Libraries.native_handler()
       assert EXLA.CustomCall.Spec.register("test_scale", library, "scale") == :ok
 
       assert_values(scale(t([1, 2]), %Scale{factor: 2.5}), [2.5, 5.0])

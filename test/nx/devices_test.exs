@@ -41,6 +41,27 @@ defmodule EXLA.DevicesTest do
     assert_close(Nx.concatenate([top, bottom]), fun.(x, w))
   end
 
+  test "a program that fits on only one of its devices raises, and the client stays usable" do
+    peer = start_peer()
+
+    on peer do
+      spread = fn size ->
+        &Nx.broadcast(Nx.sum(Nx.cumulative_sum(Nx.broadcast(&1, {size, 2}))), {size})
+      end
+
+      run =
+        &EXLA.shard_jit(spread.(&1), %Nx.Mesh{name: "pair", shape: {2}},
+          input_shardings: [%{0 => [0]}]
+        ).([[Nx.tensor([1])], [Nx.tensor([2])]])
+
+      run.(1)
+    end
+
+    limit_memory(peer, 1_500_000_000)
+    assert_error(:out_of_memory, ~r/cannot allocate/, fn -> on(peer, do: run.(200_000_000)) end)
+    assert on(peer, do: Enum.map(run.(1), &Nx.to_list/1)) == [[3], [3]]
+  end
+
   test "a wrong mesh, sharding or shard is named" do
     run = &EXLA.shard_jit(fn x -> Nx.sum(x) end, mesh(&1), input_shardings: &2).(&3)
     pair = [[t([1])], [t([2])]]

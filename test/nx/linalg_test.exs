@@ -160,42 +160,56 @@ defmodule EXLA.LinAlgTest do
 
   # Each function depends on the factors' signs only through products in which they cancel, so it
   # comes out wrong if the forward and backward passes choose them differently.
-  test "gradients match finite differences" do
-    seed(:gradients)
+  defp differentiable(:qr, a), do: with({q, r} <- LinAlg.qr(a), do: times(Nx.pow(q, 3), r))
+  defp differentiable(:cholesky, a), do: LinAlg.cholesky(positive(a))
+  defp differentiable(:solve, a), do: LinAlg.solve(positive(a), a)
+  defp differentiable(:determinant, a), do: LinAlg.determinant(dominant(a))
+  defp differentiable(:lu, a), do: with({_, l, u} <- LinAlg.lu(dominant(a)), do: Nx.add(l, u))
+
+  defp differentiable(:eigh, a) do
+    {w, v} = LinAlg.eigh(positive(a))
+    times(Nx.multiply(v, Nx.sqrt(w)), adjoint(v))
+  end
+
+  defp differentiable(:svd, a) do
+    {u, s, vt} = LinAlg.svd(a)
+    times(Nx.multiply(u, Nx.pow(s, 2)), vt)
+  end
+
+  # Nx's own rule for LU, and so for the determinant, holds only when no rows are swapped.
+  defp dominant(a), do: Nx.add(a, Nx.multiply(identity(a), 20))
+
+  defp scalar_function(name) do
+    seed(name)
     weights = Nx.backend_copy(random({4, 4}, {:f, 64}))
-    weigh = &Nx.sum(Nx.multiply(&1, weights))
+    &Nx.sum(Nx.multiply(differentiable(name, &1), weights))
+  end
 
-    for {name, fun} <- [
-          qr: &with({q, r} <- LinAlg.qr(&1), do: weigh.(times(Nx.pow(q, 3), r))),
-          eigh:
-            &with(
-              {w, v} <- LinAlg.eigh(positive(&1)),
-              do: weigh.(times(Nx.multiply(v, Nx.sqrt(w)), adjoint(v)))
-            ),
-          svd:
-            &with(
-              {u, s, vt} <- LinAlg.svd(&1),
-              do: weigh.(times(Nx.multiply(u, Nx.pow(s, 2)), vt))
-            ),
-          # Nx's own rule for LU, and so for the determinant, holds only when no rows are swapped.
-          lu:
-            &with(
-              {_, l, u} <- LinAlg.lu(Nx.add(&1, Nx.multiply(identity(&1), 20))),
-              do: weigh.(Nx.add(l, u))
-            ),
-          cholesky: &weigh.(LinAlg.cholesky(positive(&1))),
-          solve: &weigh.(LinAlg.solve(positive(&1), &1)),
-          determinant: &LinAlg.determinant(Nx.add(&1, Nx.multiply(identity(&1), 20)))
-        ],
-        _ <- 1..3 do
-      {a, direction} = {random({4, 4}, {:f, 64}), random({4, 4}, {:f, 64})}
-      gradient = EXLA.jit_apply(&Nx.Defn.grad(&1, fun), [a])
+  # Nx 0.13, which has no `donatable/1` either, has no rule for eigh, and differentiates its loop.
+  @eigh_rule? function_exported?(Code.ensure_loaded!(Nx), :donatable, 1)
 
-      [ahead, behind] =
-        for step <- [1.0e-6, -1.0e-6], do: fun.(Nx.add(a, Nx.multiply(direction, Nx.f64(step))))
+  for name <- ~w(qr svd lu cholesky solve determinant)a ++ if(@eigh_rule?, do: [:eigh], else: []) do
+    test "the gradient of #{name} matches finite differences" do
+      fun = scalar_function(unquote(name))
 
-      slope = Nx.divide(Nx.subtract(ahead, behind), Nx.f64(2.0e-6))
-      assert_close(Nx.sum(Nx.multiply(gradient, direction)), slope, 1.0e-4, "#{name}")
+      for _ <- 1..3 do
+        {a, direction} = {random({4, 4}, {:f, 64}), random({4, 4}, {:f, 64})}
+        gradient = EXLA.jit_apply(&Nx.Defn.grad(&1, fun), [a])
+        at = &fun.(Nx.add(a, Nx.multiply(direction, Nx.f64(&1))))
+        slope = Nx.divide(Nx.subtract(at.(1.0e-6), at.(-1.0e-6)), Nx.f64(2.0e-6))
+        assert_close(Nx.sum(Nx.multiply(gradient, direction)), slope, 1.0e-4)
+      end
+    end
+  end
+
+  if not @eigh_rule? do
+    test "the gradient of eigh, which this Nx cannot make, raises as it does without us" do
+      fun = scalar_function(:eigh)
+      {gradient, a} = {&Nx.Defn.grad(&1, fun), Nx.backend_copy(random({4, 4}, {:f, 64}))}
+      assert_raise ArgumentError, ~r/f64.*f32|f32.*f64/, fn -> EXLA.jit_apply(gradient, [a]) end
+
+      Nx.default_backend(Nx.BinaryBackend)
+      assert catch_error(Nx.Defn.jit_apply(gradient, [a], compiler: Nx.Defn.Evaluator))
     end
   end
 

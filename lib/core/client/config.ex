@@ -67,7 +67,7 @@ defmodule EXLA.Client.Config do
   def remedy(%{platform: platform, plugin: plugin}) do
     case {platform, File.exists?(plugin)} do
       {:cuda, false} ->
-        ". Set EXLA_CUDA_PLUGIN to the xla_cuda_plugin.so of a jax-cuda12-pjrt or jax-cuda13-pjrt wheel"
+        ". To install it, compile EXLA with XLA_TARGET=cuda12 or XLA_TARGET=cuda13"
 
       {:host, false} ->
         ". Compile EXLA again, or set EXLA_CPU_PLUGIN to a PJRT CPU plugin of your own"
@@ -85,17 +85,9 @@ defmodule EXLA.Client.Config do
   end
 
   defp plugin(:cuda, options) do
-    [newest | _] =
-      paths =
-      for major <- [13, 12],
-          do:
-            Application.app_dir(
-              :exla,
-              "priv/cuda/jax_plugins/xla_cuda#{major}/xla_cuda_plugin.so"
-            )
-
-    options[:plugin_path] || System.get_env("EXLA_CUDA_PLUGIN") ||
-      Enum.find(paths, newest, &File.exists?/1)
+    path = &Application.app_dir(:exla, "priv/cuda/jax_plugins/xla_cuda#{&1}/xla_cuda_plugin.so")
+    installed = if File.exists?(path.(12)), do: path.(12), else: path.(13)
+    options[:plugin_path] || System.get_env("EXLA_CUDA_PLUGIN") || installed
   end
 
   defp plugin(:pjrt_plugin, options), do: options[:plugin_path]

@@ -43,18 +43,25 @@ defmodule Mix.Tasks.Exla.Doctor do
       {:ok,
        "#{plugin}, PJRT #{major}.#{minor}, StableHLO #{stablehlo}, #{client.device_count} devices"}
     else
-      {:note, "its plugin is not installed"}
+      {:note, "its plugin is not installed" <> Config.remedy(Config.fetch!(name))}
     end
   rescue
     error in [EXLA.Error, ArgumentError] -> {:problem, error.message}
   end
 
   defp driver do
-    case File.read("/proc/driver/nvidia/version") do
-      {:ok, text} -> {:ok, hd(String.split(text, "\n"))}
-      {:error, _} -> {:note, "there is no NVIDIA driver"}
+    case Native.await(&NIF.driver_describe/1) do
+      {:ok, {{major, minor}, gpus}} ->
+        {:ok, "CUDA #{major}.#{minor}, " <> Enum.map_join(gpus, ", ", &gpu/1)}
+
+      # A client that needs the driver has reported this as its problem.
+      {:error, _reason, message} ->
+        {:note, message}
     end
   end
+
+  defp gpu({name, true = _descriptors?}), do: name
+  defp gpu({name, false}), do: "#{name}, which shares memory only as `format: :cuda_ipc`"
 
   defp space do
     case Native.unwrap!(NIF.shared_space()) do

@@ -7,8 +7,8 @@ use exla_graph::ElementType::U32;
 use exla_graph::TensorType;
 
 use crate::format::{Kind, Layout};
+use crate::handle::checked_path;
 use crate::pad::check_board;
-use crate::segment::checked_path;
 use crate::{Board, Error, Result, Segment, Watch, platform, protocol};
 
 /// Each party has a cache line of words: its count of arrivals, then whether it has joined.

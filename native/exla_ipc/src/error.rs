@@ -40,6 +40,14 @@ pub enum Error {
     System { action: &'static str, source: io::Error },
     #[error(transparent)]
     Type(#[from] exla_graph::Error),
+    #[error(transparent)]
+    Cuda(#[from] crate::cuda::Error),
+}
+
+impl Error {
+    pub(crate) fn invalid_name(name: &[u8]) -> Self {
+        Self::InvalidName(String::from_utf8_lossy(&name[..name.len().min(300)]).into())
+    }
 }
 
 /// Names the action that a system call failed in.

@@ -40,6 +40,30 @@ pub struct Layout {
     pub tensors: Vec<(usize, TensorType)>,
     /// How a container's tensors fit together. This crate does not read it.
     pub structure: Vec<u8>,
+    /// If there is one, the offsets are into that allocation, and the segment has no data.
+    pub gpu: Option<Placement>,
+}
+
+/// A `CUipcMemHandle`.
+pub type CudaHandle = [u8; 64];
+
+/// An allocation on a GPU.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Placement {
+    pub uuid: [u8; 16],
+    pub size: usize,
+    pub key: Key,
+}
+
+/// The [id](crate::process_id) of an allocation's maker, little-endian, and then random bytes.
+pub type Ticket = [u8; 24];
+
+/// How another process gets at an allocation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Key {
+    /// By asking for its file descriptor.
+    Descriptor(Ticket),
+    Cuda(CudaHandle),
 }
 
 #[derive(Message)]
@@ -50,6 +74,38 @@ struct Description {
     tensors: Vec<Entry>,
     #[prost(bytes, tag = "3")]
     structure: Vec<u8>,
+    #[prost(message, optional, tag = "4")]
+    gpu: Option<GpuEntry>,
+}
+
+#[derive(Message)]
+struct GpuEntry {
+    #[prost(bytes, tag = "1")]
+    uuid: Vec<u8>,
+    #[prost(uint64, tag = "2")]
+    size: u64,
+    #[prost(bytes, tag = "3")]
+    ticket: Vec<u8>,
+    #[prost(bytes, tag = "4")]
+    cuda_handle: Vec<u8>,
+}
+
+impl GpuEntry {
+    fn new(Placement { uuid, size, key }: Placement) -> Self {
+        let entry = Self { uuid: uuid.into(), size: size as u64, ..Self::default() };
+        match key {
+            Key::Descriptor(ticket) => Self { ticket: ticket.into(), ..entry },
+            Key::Cuda(handle) => Self { cuda_handle: handle.into(), ..entry },
+        }
+    }
+
+    fn placement(self) -> Option<Placement> {
+        let key = match self.ticket.try_into() {
+            Ok(ticket) => Key::Descriptor(ticket),
+            Err(_) => Key::Cuda(self.cuda_handle.try_into().ok()?),
+        };
+        Some(Placement { uuid: self.uuid.try_into().ok()?, size: isize::try_from(self.size).ok()? as usize, key })
+    }
 }
 
 #[derive(Message)]
@@ -75,7 +131,7 @@ impl Layout {
             next = offset.saturating_add(ty.byte_size().next_multiple_of(ALIGNMENT));
             (offset, ty)
         };
-        Self { kind, tensors: types.into_iter().map(place).collect(), structure }
+        Self { kind, tensors: types.into_iter().map(place).collect(), structure, gpu: None }
     }
 
     pub fn data_size(&self) -> usize {
@@ -86,6 +142,11 @@ impl Layout {
             .unwrap_or(0)
     }
 
+    /// The bytes of data that are in the segment itself.
+    pub fn host_size(&self) -> usize {
+        if self.gpu.is_some() { 0 } else { self.data_size() }
+    }
+
     /// The description and the footer.
     pub fn encode(&self) -> Vec<u8> {
         let entry = |(offset, ty): &(usize, TensorType)| Entry {
@@ -94,9 +155,13 @@ impl Layout {
             dims: ty.dims().iter().map(|&dim| dim as u64).collect(),
         };
         let tensors = self.tensors.iter().map(entry).collect();
-        let description =
-            Description { kind: self.kind as u32, tensors, structure: self.structure.clone() }
-                .encode_to_vec();
+        let description = Description {
+            kind: self.kind as u32,
+            tensors,
+            structure: self.structure.clone(),
+            gpu: self.gpu.map(GpuEntry::new),
+        }
+        .encode_to_vec();
         let (length, checksum) = (description.len() as u64, crc32fast::hash(&description));
         [
             &description[..],
@@ -148,17 +213,20 @@ impl Layout {
                 .filter(|(offset, _)| offset.is_multiple_of(ALIGNMENT))
         };
         let tensors = description.tensors.into_iter().map(tensor).collect::<Option<_>>();
+        let placement = |entry: GpuEntry| {
+            let placement =
+                entry.placement().filter(|_| matches!(kind, Some(Kind::Tensor | Kind::Container)));
+            placement.ok_or_else(|| malformed("its GPU allocation is invalid"))
+        };
         let layout = Self {
+            gpu: description.gpu.map(placement).transpose()?,
             kind: kind.ok_or_else(|| malformed("it holds an unknown kind of data"))?,
             tensors: tensors.ok_or_else(|| malformed("a tensor has an invalid type or offset"))?,
             structure: description.structure,
         };
-        if layout.data_size() > data_size {
-            return Err(Error::Short {
-                name: name.into(),
-                needed: layout.data_size(),
-                actual: data_size,
-            });
+        let (needed, actual) = (layout.data_size(), layout.gpu.map_or(data_size, |gpu| gpu.size));
+        if needed > actual {
+            return Err(Error::Short { name: name.into(), needed, actual });
         }
         Ok(layout)
     }

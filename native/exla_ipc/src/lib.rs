@@ -4,8 +4,10 @@
 //! the kernel releases, and whoever comes next removes what the dead left behind.
 
 mod barrier;
+pub mod cuda;
 mod error;
 pub mod format;
+mod handle;
 mod mapping;
 mod named;
 mod owner;
@@ -17,9 +19,10 @@ mod watcher;
 
 pub use barrier::{Barrier, Member, Round};
 pub use error::{Error, Result};
+pub use handle::Handle;
 pub use mapping::Mapping;
 pub use named::Hold;
-pub use owner::{Name, process_token, remove_own, sweep};
+pub use owner::{Name, process_id, process_token, remove_own, sweep};
 pub use pad::Pad;
 pub use platform::{is_readable, space};
 pub use segment::Segment;

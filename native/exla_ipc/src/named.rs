@@ -47,9 +47,7 @@ pub(crate) fn release_all() -> bool {
 /// The name is written in hexadecimal, so that any bytes are only data.
 fn path_of(directory: &Directory, name: &[u8]) -> Result<PathBuf> {
     if name.is_empty() || name.len() > MAX_NAME {
-        return Err(Error::InvalidName(
-            String::from_utf8_lossy(&name[..name.len().min(300)]).into(),
-        ));
+        return Err(Error::invalid_name(name));
     }
     Ok(directory
         .path
@@ -63,7 +61,7 @@ impl Segment {
         let hold = Hold::new(File::open(&source).map_err(failed_to("open"))?)?;
         let directory = Directory::lock()?;
         let (staged, path) =
-            (directory.path.join(format!("staged-{}", random_hex(8))), path_of(&directory, name)?);
+            (directory.path.join(format!("staged-{}", random_hex())), path_of(&directory, name)?);
         fs::hard_link(source, &staged)
             .and_then(|()| fs::rename(&staged, path))
             .map_err(failed_to("name"))?;

@@ -10,7 +10,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::error::failed_to;
 use crate::platform::{SHM_DIRECTORY, shm_path};
@@ -19,8 +19,10 @@ use crate::{Error, Result};
 /// What the name of every segment in our format starts with.
 pub(crate) const PREFIX: &str = "exla-";
 const OWNER: &str = "owner-";
+/// What the name of the socket starts with at which a process hands out GPU memory.
+pub(crate) const SOCKET: &str = "gpu-";
 
-struct Owned {
+pub(crate) struct Owned {
     lock: Option<File>,
     names: BTreeSet<String>,
     exiting: bool,
@@ -29,19 +31,29 @@ struct Owned {
 static OWNED: Mutex<Owned> =
     Mutex::new(Owned { lock: None, names: BTreeSet::new(), exiting: false });
 
-pub(crate) fn random_hex(bytes: usize) -> String {
-    let mut random = vec![0u8; bytes];
-    getrandom::fill(&mut random).expect("the system has a source of randomness");
-    random.iter().map(|byte| format!("{byte:02x}")).collect()
+pub(crate) fn random<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).expect("the system has a source of randomness");
+    bytes
 }
 
-/// Random text that tells this process from every other.
+/// A random number that tells this process from every other.
+pub fn process_id() -> u64 {
+    static ID: LazyLock<u64> = LazyLock::new(|| u64::from_ne_bytes(random()));
+    *ID
+}
+
+/// [`process_id`] as it appears in names.
 pub fn process_token() -> &'static str {
-    static TOKEN: LazyLock<String> = LazyLock::new(|| random_hex(8));
+    static TOKEN: LazyLock<String> = LazyLock::new(|| format!("{:016x}", process_id()));
     &TOKEN
 }
 
-fn user() -> u32 {
+pub(crate) fn random_hex() -> String {
+    format!("{:032x}", u128::from_ne_bytes(random()))
+}
+
+pub(crate) fn user() -> u32 {
     rustix::process::geteuid().as_raw()
 }
 
@@ -52,7 +64,7 @@ pub(crate) struct Directory {
 }
 
 impl Directory {
-    fn path() -> PathBuf {
+    pub fn path() -> PathBuf {
         shm_path(&format!("exla.{}", user()))
     }
 
@@ -84,6 +96,27 @@ impl Directory {
         Ok(Self { path, _lock: lock })
     }
 
+    /// Makes this process an owner, so that what it names goes when it does.
+    pub fn claim(&self) -> Result<MutexGuard<'static, Owned>> {
+        let mut owned = OWNED.lock();
+        if owned.exiting {
+            return Err(failed_to("create")(std::io::Error::other("the process is exiting")));
+        }
+        // A lock file that someone else removed vouches for nothing, so it is made again.
+        if !owned
+            .lock
+            .as_ref()
+            .is_some_and(|lock| lock.metadata().is_ok_and(|meta| meta.nlink() > 0))
+        {
+            let path = self.path.join(format!("{OWNER}{}", process_token()));
+            let lock = File::options().write(true).create_new(true).mode(0o600).open(path);
+            let lock = lock.map_err(failed_to("create"))?;
+            lock.lock().map_err(failed_to("lock"))?;
+            owned.lock = Some(lock);
+        }
+        Ok(owned)
+    }
+
     /// Removes every file that nobody holds a lock on, and the segments of dead owners.
     pub fn sweep(&self) {
         for entry in fs::read_dir(&self.path).into_iter().flatten().flatten() {
@@ -92,6 +125,7 @@ impl Directory {
                     entry.file_name().to_str().and_then(|name| name.strip_prefix(OWNER))
                 {
                     remove_segments(&format!("{PREFIX}{token}-"));
+                    let _ = fs::remove_file(self.path.join(format!("{SOCKET}{token}")));
                 }
                 let _ = fs::remove_file(entry.path());
             }
@@ -137,23 +171,8 @@ impl Name {
     pub(crate) fn create<T>(create: impl FnOnce(&Path) -> std::io::Result<T>) -> Result<(Self, T)> {
         let directory = Directory::lock()?;
         directory.sweep();
-        let mut owned = OWNED.lock();
-        if owned.exiting {
-            return Err(failed_to("create")(std::io::Error::other("the process is exiting")));
-        }
-        // A lock file that someone else removed vouches for nothing, so it is made again.
-        if !owned
-            .lock
-            .as_ref()
-            .is_some_and(|lock| lock.metadata().is_ok_and(|meta| meta.nlink() > 0))
-        {
-            let path = directory.path.join(format!("{OWNER}{}", process_token()));
-            let lock = File::options().write(true).create_new(true).mode(0o600).open(path);
-            let lock = lock.map_err(failed_to("create"))?;
-            lock.lock().map_err(failed_to("lock"))?;
-            owned.lock = Some(lock);
-        }
-        let name = format!("/{PREFIX}{}-{}", process_token(), random_hex(16));
+        let mut owned = directory.claim()?;
+        let name = format!("/{PREFIX}{}-{}", process_token(), random_hex());
         let created = create(&shm_path(&name)).map_err(failed_to("create"))?;
         owned.names.insert(name.clone());
         Ok((Self(name), created))

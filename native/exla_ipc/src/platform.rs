@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU32;
 use std::time::Duration;
@@ -50,6 +51,11 @@ pub fn is_readable(address: usize, len: usize) -> bool {
             return false;
         }
     }
+}
+
+/// The user of the process at the other end of a socket.
+pub fn peer_user(socket: &UnixStream) -> io::Result<u32> {
+    Ok(rustix::net::sockopt::socket_peercred(socket)?.uid.as_raw())
 }
 
 /// Sleeps while `word` holds `expected`, for at most `timeout`. It may wake for no reason.

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 
 use crate::error::failed_to;
 use crate::format::{Kind, Layout, MAX_DESCRIPTION};
+use crate::handle::checked_path;
 use crate::owner::PREFIX;
 use crate::platform::{self, shm_path};
 use crate::{Error, Hold, Mapping, Name, Result};
@@ -33,7 +34,7 @@ impl Segment {
 
     /// Like [`Self::create`], but it starts with `data`.
     pub fn create_with(layout: Layout, mode: u32, data: &[u8]) -> Result<Self> {
-        let (trailer, data_size) = (layout.encode(), layout.data_size());
+        let (trailer, data_size) = (layout.encode(), layout.host_size());
         assert!(data.len() <= data_size);
         if trailer.len() > MAX_DESCRIPTION {
             return Err(Error::Malformed {
@@ -156,7 +157,7 @@ impl Segment {
         let mapping = Mapping::new(&file, size, may_write && mode & 0o222 != 0)?;
         // Reading a hole allocates its page, which is SIGBUS when there is no room.
         if (meta.blocks() as usize) * 512 < size
-            && !platform::is_readable(mapping.as_ptr().addr(), layout.data_size())
+            && !platform::is_readable(mapping.as_ptr().addr(), layout.host_size())
         {
             return Err(Error::Full {
                 needed: size,
@@ -205,15 +206,4 @@ impl Segment {
     pub fn is_mutable(&self) -> bool {
         self.mode & 0o222 != 0
     }
-}
-
-pub(crate) fn checked_path(name: &str) -> Result<PathBuf> {
-    let bare = name.strip_prefix('/').unwrap_or(name);
-    let valid = (1..=255).contains(&bare.len())
-        && !bare.contains(['/', '\0'])
-        && bare != "."
-        && bare != "..";
-    valid
-        .then(|| shm_path(bare))
-        .ok_or_else(|| Error::InvalidName(name.chars().take(300).collect()))
 }

@@ -196,6 +196,13 @@ fn sweep() {
     }
 }
 
+/// Fails unless `bytes` could be allocated now. It is for code that cannot survive a failure.
+pub fn check_room(bytes: usize) -> Result<()> {
+    let region = Region::allocate(bytes.max(MAPPED_FROM)).ok_or(Error::OutOfMemory(bytes))?;
+    region.free();
+    Ok(())
+}
+
 /// Returns every freed block to the system now.
 pub fn release_cached_blocks() {
     let evicted = CACHE.lock().evict(|_| true);

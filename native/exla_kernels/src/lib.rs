@@ -25,7 +25,7 @@ mod strided;
 mod tensor;
 mod unary;
 
-pub use block::{ALIGNMENT, Block, release_cached_blocks};
+pub use block::{ALIGNMENT, Block, check_room, release_cached_blocks};
 pub use checks::check_values;
 pub use error::{Error, Result};
 use exla_graph::{Op, TensorType};

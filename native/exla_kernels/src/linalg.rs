@@ -6,7 +6,7 @@ use exla_graph::Linalg;
 use crate::convert::convert;
 use crate::parallel::thread_count;
 use crate::tensor::Scratch;
-use crate::{Block, Input, Output, Result};
+use crate::{Input, Output, Result, check_room};
 
 /// Up to this side, double precision costs next to nothing and gives correctly rounded results.
 const DOUBLE_UP_TO: usize = 32;
@@ -25,7 +25,7 @@ pub fn run_linalg(op: Linalg, inputs: &[Input<'_>], outputs: &mut [Output<'_>]) 
     let largest =
         outputs.iter().map(|out| out.ty.count()).fold(inputs[0].ty.count(), usize::max) / count;
     if largest > 1 << 22 {
-        Block::new(largest * element.bits())?;
+        check_room(largest * element.bits())?;
     }
 
     let inputs = inputs.iter().map(|x| x.to(element)).collect::<Result<Vec<_>>>()?;

@@ -9,6 +9,7 @@ use crate::client::Place;
 use crate::error::{Error, Result};
 use crate::export::Exports;
 use crate::memory::Memory;
+use crate::resource::Resource;
 use crate::tensor::Tensor;
 
 pub struct Buffer {
@@ -23,6 +24,8 @@ enum State {
     Deallocated,
     Donated,
 }
+
+impl Resource for Buffer {}
 
 impl Buffer {
     #[inline]

@@ -5,15 +5,17 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use parking_lot::{Condvar, Mutex};
-use rustler::{Encoder, Env, LocalPid, Monitor, Resource, ResourceArc, Term};
+use rustler::{Encoder, Term};
 
 use crate::client::Place;
 use crate::error::Error;
+use crate::resource::{Handle, Resource};
 use crate::schedule::Mailbox;
 use crate::tensor::Tensor;
 use crate::terms::{IntoTerm, atoms};
 
 pub struct Run {
+    /// Where its callbacks get their tensors.
     pub place: Place,
     mailbox: Mailbox,
     abandoned: AtomicBool,
@@ -21,7 +23,7 @@ pub struct Run {
     answer: Mutex<Option<Option<Vec<Tensor>>>>,
     answered: Condvar,
     /// Why a handler failed, which XLA would reduce to text.
-    pub failure: Mutex<Option<Error>>,
+    pub failure: Mutex<Option<Box<Error>>>,
 }
 
 /// The resource through which the caller answers, and which notices its death.
@@ -30,14 +32,13 @@ pub struct Caller(Run);
 /// Lets handlers find a run by its id, until it is dropped.
 pub struct Registration {
     pub id: u64,
-    caller: ResourceArc<Caller>,
+    caller: Handle<Caller>,
 }
 
-static RUNS: LazyLock<Mutex<HashMap<u64, ResourceArc<Caller>>>> = LazyLock::new(Mutex::default);
+static RUNS: LazyLock<Mutex<HashMap<u64, Handle<Caller>>>> = LazyLock::new(Mutex::default);
 
-#[rustler::resource_impl]
 impl Resource for Caller {
-    fn down<'a>(&'a self, _: Env<'a>, _: LocalPid, _: Monitor) {
+    fn down(&self) {
         self.0.abandoned.store(true, Ordering::Relaxed);
         self.answer(None);
     }
@@ -64,8 +65,8 @@ impl Registration {
             answered: Condvar::new(),
             failure: None.into(),
         };
-        let (id, caller) = (NEXT.fetch_add(1, Ordering::Relaxed), ResourceArc::new(Caller(run)));
-        if caller.monitor(Some(tag.get_env()), &tag.get_env().pid()).is_none() {
+        let (id, caller) = (NEXT.fetch_add(1, Ordering::Relaxed), Handle::new(Caller(run)));
+        if !caller.monitor(Some(tag.get_env()), tag.get_env().pid()) {
             caller.abandoned.store(true, Ordering::Relaxed);
         }
         RUNS.lock().insert(id, caller.clone());
@@ -73,7 +74,7 @@ impl Registration {
     }
 
     pub fn take_failure(&self) -> Option<Error> {
-        self.caller.failure.lock().take()
+        self.caller.failure.lock().take().map(|error| *error)
     }
 }
 
@@ -83,16 +84,12 @@ impl Drop for Registration {
     }
 }
 
-pub fn find(id: u64) -> Option<ResourceArc<Caller>> {
+pub fn find(id: u64) -> Option<Handle<Caller>> {
     RUNS.lock().get(&id).cloned()
 }
 
 /// Has the caller run callback number `index`, and blocks until it answers or dies.
-pub fn ask(
-    caller: &ResourceArc<Caller>,
-    index: usize,
-    arguments: Vec<Tensor>,
-) -> Option<Vec<Tensor>> {
+pub fn ask(caller: &Handle<Caller>, index: usize, arguments: Vec<Tensor>) -> Option<Vec<Tensor>> {
     *caller.0.answer.lock() = None;
     caller
         .mailbox

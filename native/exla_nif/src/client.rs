@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use exla_ipc::cuda::Gpu;
 use exla_pjrt::{Plugin, Value};
 use once_cell::sync::OnceCell;
 use parking_lot::{Mutex, RwLock};
@@ -10,7 +11,7 @@ use rustler::Atom;
 
 use crate::error::Result;
 use crate::lanes::Lanes;
-use crate::{exit, handlers};
+use crate::{exit, gpu, handlers};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Platform {
@@ -37,6 +38,8 @@ pub struct Client {
     /// A sharded run has `main` to itself. XLA ends the process if one part waits long for another.
     pub turn: RwLock<()>,
     pub lanes: Lanes,
+    /// On CUDA, the GPU behind each device.
+    pub gpus: Vec<&'static Gpu>,
     /// The bytes in use on each device, their sum, and the highest that the sum has been.
     pub usage: Vec<AtomicUsize>,
     pub allocated: AtomicUsize,
@@ -59,6 +62,7 @@ pub fn load_plugin(path: &Path, probe: &Path) -> Result<&'static Plugin> {
         return Ok(plugin);
     }
     exla_pjrt::probe::check(probe, path)?;
+    let _loading = exit::LOADING.lock();
     let plugin = Plugin::load(path)?;
     if !ready.iter().any(|(_, known)| std::ptr::eq(*known, plugin)) {
         exit::ignore_later_destructors(path);
@@ -81,12 +85,17 @@ impl Client {
             return Ok(client);
         }
         let plugin = load_plugin(&config.plugin, &config.probe)?;
+        let on_cuda = config.platform == Platform::Cuda;
+        if on_cuda {
+            gpu::check_driver(plugin)?;
+        }
         let main = exla_pjrt::Client::new(plugin, &config.options);
         exit::guard();
         let main = main?;
         let usage = (0..main.device_count()).map(|_| 0.into()).collect();
         let client = Self {
             config,
+            gpus: if on_cuda { gpu::of_devices(&main)? } else { Vec::new() },
             main,
             turn: RwLock::new(()),
             lanes: Lanes::new(plugin),
@@ -136,7 +145,26 @@ impl Client {
     }
 }
 
+/// Where to import something: at `place` or, with `follow`, on the device that it is on.
+#[derive(Clone, Copy)]
+pub struct Destination {
+    pub place: Place,
+    pub follow: bool,
+}
+
+impl Destination {
+    /// The place for memory that is on `gpu`.
+    pub fn for_memory_on(self, gpu: &Gpu) -> Place {
+        let own = self.place.client.gpus.iter().position(|each| *each == gpu);
+        Place { device: own.filter(|_| self.follow).unwrap_or(self.place.device), ..self.place }
+    }
+}
+
 impl Place {
+    pub fn gpu(self) -> Option<&'static Gpu> {
+        self.client.gpus.get(self.device).copied()
+    }
+
     pub fn pjrt(self) -> Result<exla_pjrt::Device> {
         Ok(self.client.main.device(self.device)?)
     }
@@ -161,5 +189,11 @@ impl PartialEq for Place {
     #[inline]
     fn eq(&self, other: &Self) -> bool {
         std::ptr::eq(self.client, other.client) && self.device == other.device
+    }
+}
+
+impl std::fmt::Display for Place {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{:?}:{}", self.client.config.name, self.device)
     }
 }

@@ -10,7 +10,6 @@ pub enum Error {
     Deallocated,
     #[error("the buffer has been donated to a computation, and can no longer be used")]
     Donated,
-    /// Elixir looks for buffers of other nodes when it gets this.
     #[error(
         "expected a buffer of this node. If it is one, it was freed while only another node had it"
     )]
@@ -25,6 +24,8 @@ pub enum Error {
     Timeout { index: Vec<i64>, waited: std::time::Duration },
     #[error("{0}")]
     Limit(String),
+    #[error("the plugin is for CUDA {needed}, but the NVIDIA driver supports only CUDA {}.{}. Upgrade the driver, or build with XLA_TARGET=cuda{}", driver.0, driver.1, driver.0.max(12))]
+    OldDriver { needed: i32, driver: (i32, i32) },
     #[error("internal error in EXLA's native code: {0}")]
     Panic(String),
     #[error(transparent)]
@@ -37,6 +38,12 @@ pub enum Error {
     Ipc(#[from] exla_ipc::Error),
 }
 
+impl From<exla_ipc::cuda::Error> for Error {
+    fn from(error: exla_ipc::cuda::Error) -> Self {
+        Self::Ipc(error.into())
+    }
+}
+
 /// Returns early with an error that Elixir raises as an `ArgumentError`.
 macro_rules! refuse {
     ($($message:tt)*) => { return Err($crate::error::Error::Argument(format!($($message)*))) };
@@ -44,12 +51,20 @@ macro_rules! refuse {
 pub(crate) use refuse;
 
 impl Error {
+    pub fn wrong_type(what: impl Into<String>, expected: &TensorType, actual: &TensorType) -> Self {
+        Self::WrongType {
+            what: what.into(),
+            expected: expected.clone().into(),
+            actual: actual.clone().into(),
+        }
+    }
+
     /// The `reason` of the `EXLA.Error`, or `argument` for a caller's mistake.
     pub fn reason(&self) -> &'static str {
         use exla_ipc::Error as Ipc;
+        use exla_ipc::cuda::Error as Cuda;
         use exla_pjrt::{Code, Error as Pjrt};
         match self {
-            Self::NotABuffer => "not_a_buffer",
             Self::StalePointer | Self::Ipc(Ipc::Missing(_)) => "stale_pointer",
             Self::InvalidDump(_) => "invalid_dump",
             Self::Timeout { .. } => "timeout",
@@ -70,6 +85,14 @@ impl Error {
             }
             Self::Ipc(Ipc::Full { .. }) => "shared_memory_full",
             Self::Ipc(Ipc::System { .. }) => "system",
+            Self::OldDriver { .. } => "cuda",
+            Self::Ipc(Ipc::Cuda(error)) => match error {
+                _ if error.is_out_of_memory() => "out_of_memory",
+                Cuda::Gone => "stale_pointer",
+                Cuda::NotOnGpu { .. } | Cuda::Short { .. } => "argument",
+                Cuda::Handover(_) => "system",
+                _ => "cuda",
+            },
             _ => "argument",
         }
     }

@@ -8,12 +8,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock, Weak};
 use std::time::{Duration, Instant};
 
-use exla_ipc::Name;
+use exla_ipc::cuda::{Allocation, Format};
+use exla_ipc::format::CudaHandle;
+use exla_ipc::{Handle, Name};
 use parking_lot::{Condvar, Mutex};
 
-use crate::buffer::Buffer;
 use crate::error::{Error, Result, refuse};
-use crate::memory::Storage;
+use crate::schedule::Reaped;
 use crate::tensor::Tensor;
 
 const LOCAL_PREFIX: &str = "exla-local:1:";
@@ -23,25 +24,34 @@ const LOCAL_PREFIX: &str = "exla-local:1:";
 pub enum Flavor {
     Local { address: usize },
     Shared { mode: u32 },
+    Gpu(Format),
 }
 
 pub struct Export {
-    pub handle: String,
+    pub handle: Vec<u8>,
     pub flavor: Flavor,
     /// Dropped in this order on release: the name must not outlast the memory's hold on its file.
-    held: Mutex<Option<(Option<Name>, Option<Tensor>)>>,
+    held: Mutex<Option<(Option<Name>, Held)>>,
+}
+
+/// What an export keeps alive.
+pub enum Held {
+    Nothing,
+    Tensor(Tensor),
+    /// Freeing it may wait for the GPU.
+    Allocation(#[expect(dead_code, reason = "it is only held")] Reaped<Arc<Allocation>>),
 }
 
 /// The exports of one source.
 #[derive(Default)]
 pub struct Exports(Vec<Arc<Export>>);
 
-static ISSUED: LazyLock<Mutex<HashMap<String, Weak<Export>>>> = LazyLock::new(Mutex::default);
+static ISSUED: LazyLock<Mutex<HashMap<Vec<u8>, Weak<Export>>>> = LazyLock::new(Mutex::default);
 
 #[derive(Default)]
 struct Leases {
-    by_end: BTreeMap<(Instant, String), Arc<Export>>,
-    ends: HashMap<String, Instant>,
+    by_end: BTreeMap<(Instant, Vec<u8>), Arc<Export>>,
+    ends: HashMap<Vec<u8>, Instant>,
     timed: bool,
 }
 
@@ -49,25 +59,39 @@ static LEASES: LazyLock<Mutex<Leases>> = LazyLock::new(Mutex::default);
 static LEASE_ADDED: Condvar = Condvar::new();
 
 impl Export {
-    /// An export by `name`, or a local one if there is none.
-    pub fn new(flavor: Flavor, name: Option<Name>, tensor: Option<Tensor>) -> Arc<Self> {
+    pub fn local(address: usize, tensor: Tensor) -> Arc<Self> {
         static NEXT: AtomicU64 = AtomicU64::new(1);
-        let local = || {
-            format!(
-                "{LOCAL_PREFIX}{}:{}",
-                exla_ipc::process_token(),
-                NEXT.fetch_add(1, Ordering::Relaxed)
-            )
-        };
-        let handle = name.as_ref().map_or_else(local, |name| name.as_str().into());
-        let export = Arc::new(Self { handle, flavor, held: Mutex::new(Some((name, tensor))) });
+        let (token, number) = (exla_ipc::process_token(), NEXT.fetch_add(1, Ordering::Relaxed));
+        Self::new(
+            format!("{LOCAL_PREFIX}{token}:{number}").into(),
+            Flavor::Local { address },
+            None,
+            Held::Tensor(tensor),
+        )
+    }
+
+    pub fn named(flavor: Flavor, name: Name, held: Held) -> Arc<Self> {
+        Self::new(name.as_str().into(), flavor, Some(name), held)
+    }
+
+    /// An allocation has only one such handle, so two buffers on it share an export.
+    pub fn cuda_ipc(handle: CudaHandle, held: Held) -> Arc<Self> {
+        Self::find(&handle)
+            .unwrap_or_else(|_| Self::new(handle.into(), Flavor::Gpu(Format::CudaIpc), None, held))
+    }
+
+    fn new(handle: Vec<u8>, flavor: Flavor, name: Option<Name>, held: Held) -> Arc<Self> {
+        let export = Arc::new(Self { handle, flavor, held: Mutex::new(Some((name, held))) });
         ISSUED.lock().insert(export.handle.clone(), Arc::downgrade(&export));
         export
     }
 
     /// Finds a pointer that this process issued.
-    pub fn find(handle: &str) -> Result<Arc<Self>> {
-        if !handle.contains(exla_ipc::process_token()) {
+    pub fn find(handle: &[u8]) -> Result<Arc<Self>> {
+        // Nothing in a CUDA handle says who issued it.
+        if let Ok(Handle::Name(name)) = Handle::parse(handle)
+            && !name.contains(exla_ipc::process_token())
+        {
             refuse!(
                 "this pointer was not issued by this OS process. Between processes, use `mode: :ipc`, and release it where it was made"
             );
@@ -80,7 +104,10 @@ impl Export {
     }
 
     pub fn tensor(&self) -> Result<Tensor> {
-        self.held.lock().as_ref().and_then(|(_, tensor)| tensor.clone()).ok_or(Error::StalePointer)
+        match &*self.held.lock() {
+            Some((_, Held::Tensor(tensor))) => Ok(tensor.clone()),
+            _ => Err(Error::StalePointer),
+        }
     }
 
     fn is_live(&self) -> bool {
@@ -88,9 +115,11 @@ impl Export {
     }
 
     pub fn release(&self) {
-        self.held.lock().take();
-        let lease = LEASES.lock().remove(&self.handle);
-        drop(lease);
+        let held = self.held.lock().take();
+        if held.is_some() {
+            let lease = LEASES.lock().remove(&self.handle);
+            drop(lease);
+        }
     }
 
     /// Keeps the export for at least `duration` from now, or until it is released.
@@ -117,12 +146,16 @@ impl Export {
 
 impl Drop for Export {
     fn drop(&mut self) {
-        ISSUED.lock().remove(&self.handle);
+        // A later export may have the same CUDA handle.
+        let mut issued = ISSUED.lock();
+        if issued.get(&self.handle).is_some_and(|export| export.strong_count() == 0) {
+            issued.remove(&self.handle);
+        }
     }
 }
 
 impl Leases {
-    fn remove(&mut self, handle: &str) -> Option<Arc<Export>> {
+    fn remove(&mut self, handle: &[u8]) -> Option<Arc<Export>> {
         let (handle, end) = self.ends.remove_entry(handle)?;
         self.by_end.remove(&(end, handle))
     }
@@ -164,58 +197,4 @@ impl Exports {
     pub fn release_all(&self) {
         self.0.iter().for_each(|export| export.release());
     }
-}
-
-/// A pointer to the buffer's own memory.
-pub fn local(buffer: &Buffer) -> Result<Arc<Export>> {
-    let mut tensor = buffer.tensor()?;
-    if !tensor.place.client.is_host() && tensor.memory.bytes().is_some() {
-        tensor = tensor.copy_to(tensor.place, None)?;
-        buffer.with_live(|memory, _| *memory = tensor.memory.clone())?;
-    }
-    let address = match tensor.memory.storage() {
-        Storage::Device(on_device) => on_device.address()?,
-        _ => tensor.memory.host_address(),
-    };
-    tensor.memory.mark_lent();
-    let flavor = Flavor::Local { address: address.expose_provenance() };
-    buffer.with_live(|_, exports| {
-        exports.find(flavor).unwrap_or_else(|| exports.add(Export::new(flavor, None, Some(tensor))))
-    })
-}
-
-/// A name for the buffer's data in shared memory. The buffer moves there, unless it already is.
-pub fn shared(buffer: &Buffer, mode: u32) -> Result<Arc<Export>> {
-    let flavor = Flavor::Shared { mode };
-    if let Some(export) = buffer.with_live(|_, exports| exports.find(flavor))? {
-        return Ok(export);
-    }
-    if !buffer.place.client.is_host() {
-        refuse!(
-            "this client's plugin cannot share memory. Copy the tensor to the :host client first"
-        );
-    }
-    let tensor = buffer.tensor()?;
-    let whole = |segment: &&Arc<exla_ipc::Segment>| {
-        segment.mode == mode
-            && segment.layout.kind == exla_ipc::format::Kind::Tensor
-            && segment.layout.tensors[0].1 == tensor.ty
-    };
-    if let Some(Ok(name)) = tensor.memory.segment().filter(whole).map(|segment| segment.link()) {
-        return buffer
-            .with_live(|_, exports| exports.add(Export::new(flavor, Some(name), Some(tensor))));
-    }
-
-    let copy =
-        Tensor::from_bytes(tensor.ty.clone(), &tensor.all_bytes()?, tensor.place, Some(mode))?;
-    let name = copy.memory.segment().expect("it was made shared").link()?;
-    let export = Export::new(flavor, Some(name), Some(copy.clone()));
-    buffer.with_live(|memory, exports| {
-        let kept = exports.add(export.clone());
-        // A tensor that follows someone's writes, or is shared already, must stay where it is.
-        if Arc::ptr_eq(&kept, &export) && memory.is_private() && memory.is_immutable() {
-            *memory = copy.memory;
-        }
-        kept
-    })
 }

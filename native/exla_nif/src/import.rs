@@ -1,60 +1,58 @@
 //! Tensors made from pointers.
 
 use exla_graph::TensorType;
-use exla_ipc::Segment;
+use exla_ipc::cuda::Allocation;
+use exla_ipc::format::Key;
+use exla_ipc::{Handle, Segment};
 use exla_kernels::ALIGNMENT;
 
-use crate::client::Place;
+use crate::client::Destination;
 use crate::error::{Result, refuse};
 use crate::export::{Export, Flavor};
+use crate::gpu;
 use crate::memory::{Memory, Storage};
 use crate::schedule::Kept;
 use crate::tensor::Tensor;
 
 /// A view on the memory behind one of our own local pointers.
-pub fn issued(handle: &str, address: usize, ty: TensorType, place: Place) -> Result<Tensor> {
+pub fn issued(handle: &[u8], address: usize, ty: TensorType, to: Destination) -> Result<Tensor> {
     let export = Export::find(handle)?;
     if export.flavor != (Flavor::Local { address }) {
         refuse!("the pointer's address does not belong to its handle");
     }
     let source = export.tensor()?;
-    if source.ty.byte_size() != ty.byte_size() {
-        refuse!(
-            "the pointer is to {}, {} bytes, but {ty} takes {}",
-            source.ty,
-            source.ty.byte_size(),
-            ty.byte_size()
-        );
+    let (size, needed) = (source.ty.byte_size(), ty.byte_size());
+    if size != needed {
+        refuse!("the pointer is to {}, {size} bytes, but {ty} takes {needed}", source.ty);
     }
+    let place = source.place.gpu().map_or(to.place, |gpu| to.for_memory_on(gpu));
     if source.place != place && !(source.place.client.is_host() && place.client.is_host()) {
-        refuse!(
-            "the pointer is to memory of device {:?}:{}",
-            source.place.client.config.name,
-            source.place.device
-        );
+        refuse!("the pointer is to memory of device {}, not of {place}", source.place);
     }
-    let Storage::Device(buffer) = source.memory.storage() else {
-        return Ok(Tensor::committed(ty, place, source.memory));
-    };
-    // SAFETY: the size is equal, and the view holds the source.
-    let view = unsafe { place.pjrt()?.view(buffer.address()?, &ty, source.memory.clone()) }?;
-    Ok(Tensor::committed(ty, place, device_view(view)))
-}
-
-/// Memory behind a view, which is not ours to count or to donate.
-pub fn device_view(view: exla_pjrt::Buffer) -> std::sync::Arc<Memory> {
-    let size = view.tensor_type().byte_size();
-    // SAFETY: there is no host address.
-    unsafe { Memory::new(Storage::Device(view.into()), std::ptr::null(), size, None) }
+    match source.memory.storage() {
+        Storage::Device(..) if !gpu::can_view(&ty) => {
+            Tensor::from_bytes(ty, &source.all_bytes()?, place, None)
+        }
+        Storage::Device(buffer, _) => {
+            // SAFETY: the size is equal, and the view holds the source.
+            let view =
+                unsafe { place.pjrt()?.view(buffer.address()?, &ty, source.memory.clone()) }?;
+            Ok(Tensor::committed(ty, place, Memory::device_view(view, None)))
+        }
+        _ => Ok(Tensor::committed(ty, place, source.memory)),
+    }
 }
 
 /// A view on another library's memory, or a copy if it is misaligned. Keeping it mapped from here
 /// on is up to `owner` and the caller.
-pub fn foreign(address: usize, ty: TensorType, place: Place, owner: Kept) -> Result<Tensor> {
+pub fn foreign(address: usize, ty: TensorType, to: Destination, owner: Kept) -> Result<Tensor> {
+    let (place, size) = (to.place, ty.byte_size());
+    if place.gpu().is_some() {
+        return gpu::open_address(address as u64, ty, to, owner);
+    }
     if !place.client.is_host() {
         refuse!("an address on this client's device cannot be checked, so it cannot be imported");
     }
-    let size = ty.byte_size();
     if address == 0 || !exla_ipc::is_readable(address, size) {
         refuse!("the {size} bytes at address {address:#x} are not all mapped and readable");
     }
@@ -65,12 +63,26 @@ pub fn foreign(address: usize, ty: TensorType, place: Place, owner: Kept) -> Res
     if address.is_multiple_of(ALIGNMENT) { Ok(tensor) } else { tensor.copy_to(place, None) }
 }
 
-pub fn shared(name: &str, ty: TensorType, place: Place) -> Result<Tensor> {
-    if !place.client.is_host() {
-        refuse!(
-            "{name:?} names host memory. Import it with `client: :host`, and then copy it to the device"
-        );
-    }
+/// A view on the memory behind an IPC pointer.
+pub fn shared(handle: &[u8], ty: TensorType, to: Destination) -> Result<Tensor> {
+    let name = match Handle::parse(handle)? {
+        Handle::Name(name) => name,
+        Handle::Cuda(cuda) => {
+            // Our own memory may outlive the pointer to it.
+            if Allocation::find(Key::Cuda(cuda)).is_some() {
+                Export::find(handle)?;
+            }
+            return gpu::open_handle(cuda, ty, to);
+        }
+    };
     let segment = Segment::open_tensor(name, &ty)?;
-    Ok(Tensor::committed(ty, place, Memory::shared(segment.into(), 0)))
+    match segment.layout.gpu {
+        Some(placement) => Ok(gpu::open_segment(&segment.into(), placement, to)?.remove(0)),
+        None if to.place.client.is_host() => {
+            Ok(Tensor::committed(ty, to.place, Memory::shared(segment.into(), 0)))
+        }
+        None => refuse!(
+            "{name:?} names host memory. Import it with `client: :host`, and then copy it to the device"
+        ),
+    }
 }

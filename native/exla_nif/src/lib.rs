@@ -10,6 +10,7 @@ mod eager;
 mod error;
 mod exit;
 mod export;
+mod gpu;
 mod handlers;
 mod import;
 mod lanes;
@@ -21,6 +22,7 @@ mod publication;
 mod resource;
 mod run;
 mod schedule;
+mod share;
 mod state;
 mod tensor;
 mod terms;
@@ -29,7 +31,8 @@ use rustler::{Env, Term};
 
 fn load(env: Env<'_>, _: Term<'_>) -> bool {
     process::prepare();
-    resource::open_types(env)
+    exit::wait_for_loads_at_halt(env);
+    resource::open_type(env)
 }
 
 rustler::init!("Elixir.EXLA.NIF", load = load);

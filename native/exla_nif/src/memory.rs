@@ -5,12 +5,15 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use exla_graph::TensorType;
 use exla_ipc::Segment;
+use exla_ipc::cuda::Allocation;
+use exla_ipc::format::Key;
 use exla_kernels::Block;
 use exla_pjrt::Device;
 use parking_lot::Mutex;
 
 use crate::client::Place;
 use crate::error::Result;
+use crate::resource::Resource;
 use crate::schedule::{Kept, reap};
 use crate::state::State;
 
@@ -23,8 +26,8 @@ pub enum Storage {
     Foreign(#[expect(dead_code, reason = "it is only held")] Box<Kept>),
     /// The id of some state, which this keeps alive.
     Handle(#[expect(dead_code, reason = "they are only held")] Box<(Block, Arc<State>)>),
-    /// Memory that only its device can address.
-    Device(Arc<exla_pjrt::Buffer>),
+    /// Memory that only its device can address, and the shared allocation that it is a view on.
+    Device(Arc<exla_pjrt::Buffer>, Option<Arc<Allocation>>),
 }
 
 pub struct Memory {
@@ -41,6 +44,8 @@ pub struct Memory {
 
 /// Memory that a binary refers to.
 pub struct Exposed(pub Arc<Memory>);
+
+impl Resource for Exposed {}
 
 impl Memory {
     /// # Safety
@@ -83,6 +88,7 @@ impl Memory {
 
     /// Tensor number `index` of a segment.
     pub fn shared(segment: Arc<Segment>, index: usize) -> Arc<Self> {
+        assert!(segment.layout.gpu.is_none(), "the data is on a GPU");
         let (offset, ty) = &segment.layout.tensors[index];
         let (address, size) = (segment.mapping.as_ptr().wrapping_add(*offset), ty.byte_size());
         // SAFETY: a segment's layout is checked against its size.
@@ -95,10 +101,17 @@ impl Memory {
         let (address, storage) = match place.client.is_host() {
             true if size == 0 => return Ok(Self::heap(Block::new(0)?, place)),
             true => (buffer.address()?, Storage::Computed(buffer.into())),
-            false => (std::ptr::null_mut(), Storage::Device(buffer.into())),
+            false => (std::ptr::null_mut(), Storage::Device(buffer.into(), None)),
         };
         // SAFETY: the CPU plugin's addresses are the host's, and this buffer is never donated.
         Ok(unsafe { Self::new(storage, address, size, Some(place)) })
+    }
+
+    /// A device's memory behind a view, which is not ours to count or to donate.
+    pub fn device_view(view: exla_pjrt::Buffer, allocation: Option<Arc<Allocation>>) -> Arc<Self> {
+        let size = view.tensor_type().byte_size();
+        // SAFETY: there is no host address.
+        unsafe { Self::new(Storage::Device(view.into(), allocation), std::ptr::null(), size, None) }
     }
 
     #[inline]
@@ -124,6 +137,10 @@ impl Memory {
         if let Storage::Shared(segment) = self.storage() { Some(segment) } else { None }
     }
 
+    pub fn allocation(&self) -> Option<&Arc<Allocation>> {
+        if let Storage::Device(_, allocation) = self.storage() { allocation.as_ref() } else { None }
+    }
+
     /// Whether it is shared memory that this process may write.
     pub fn is_slot(&self) -> bool {
         self.segment().is_some_and(|segment| segment.is_mutable() && segment.mapping.is_writable())
@@ -138,6 +155,8 @@ impl Memory {
         match self.storage() {
             Storage::Foreign(_) => false,
             Storage::Shared(segment) => !segment.is_mutable(),
+            // Other libraries may write what they have a CUDA handle to.
+            Storage::Device(_, Some(allocation)) if matches!(allocation.key, Key::Cuda(_)) => false,
             _ => !self.lent.load(Relaxed),
         }
     }
@@ -158,10 +177,10 @@ impl Memory {
         let fits =
             |buffer: &exla_pjrt::Buffer| buffer.device() == device && buffer.tensor_type() == ty;
         let bytes = match (self.storage(), self.bytes()) {
-            (Storage::Computed(buffer) | Storage::Device(buffer), _) if fits(buffer) => {
+            (Storage::Computed(buffer) | Storage::Device(buffer, _), _) if fits(buffer) => {
                 return Ok(buffer.clone());
             }
-            (Storage::Device(buffer), _) => return Ok(buffer.copy_to(device)?.into()),
+            (Storage::Device(buffer, _), _) => return Ok(buffer.copy_to(device)?.into()),
             (_, bytes) => bytes.expect("it is host memory"),
         };
         if !on_host || ty.element().is_packed() || bytes.is_empty() {

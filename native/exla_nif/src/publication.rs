@@ -4,55 +4,75 @@ use std::collections::HashMap;
 use std::sync::{Arc, LazyLock};
 
 use exla_graph::TensorType;
+use exla_ipc::cuda::Allocation;
 use exla_ipc::format::{Kind, Layout};
 use exla_ipc::{Hold, Name, Segment};
 use parking_lot::Mutex;
-use rustler::{Env, LocalPid, Monitor, Resource, ResourceArc};
+use rustler::LocalPid;
 
-use crate::client::Place;
+use crate::client::{Destination, Place};
 use crate::error::{Error, Result, refuse};
+use crate::gpu;
 use crate::memory::Memory;
+use crate::resource::{Handle, Resource};
 use crate::schedule::reap;
 use crate::tensor::Tensor;
 
 pub struct Publication(Mutex<Stage>);
 
+/// On a GPU, the segment only describes the allocation.
+struct Data {
+    segment: Segment,
+    allocation: Option<Arc<Allocation>>,
+}
+
 enum Stage {
-    Writing(Segment),
-    Published { name: Name, _hold: Option<Hold>, _segment: Segment },
+    Writing(Data),
+    Published { name: Name, _hold: Option<Hold>, _data: Data },
     Ended,
 }
 
 /// Publications are kept here, since a monitor does not keep its resource alive.
-static PUBLISHED: LazyLock<Mutex<HashMap<String, ResourceArc<Publication>>>> =
+static PUBLISHED: LazyLock<Mutex<HashMap<String, Handle<Publication>>>> =
     LazyLock::new(Mutex::default);
 
-#[rustler::resource_impl]
 impl Resource for Publication {
-    fn down<'a>(&'a self, _: Env<'a>, _: LocalPid, _: Monitor) {
+    fn down(&self) {
         reap(self.end());
     }
 }
 
 impl Publication {
-    pub fn create(types: Vec<TensorType>, structure: Vec<u8>, mode: u32) -> Result<Self> {
-        let segment = Segment::create(Layout::new(Kind::Container, types, structure), mode)?;
-        Ok(Self(Mutex::new(Stage::Writing(segment))))
+    pub fn create(
+        types: Vec<TensorType>,
+        structure: Vec<u8>,
+        mode: u32,
+        place: Place,
+    ) -> Result<Self> {
+        let mut layout = Layout::new(Kind::Container, types, structure);
+        let allocation = (!place.client.is_host())
+            .then(|| gpu::allocate(place, layout.data_size(), None))
+            .transpose()?;
+        layout.gpu = allocation.as_ref().map(|allocation| allocation.placement());
+        Ok(Self(Mutex::new(Stage::Writing(Data {
+            segment: Segment::create(layout, mode)?,
+            allocation,
+        }))))
     }
 
     pub fn write(&self, index: usize, tensor: &Tensor) -> Result<()> {
-        let Stage::Writing(segment) = &*self.0.lock() else {
+        let Stage::Writing(Data { segment, allocation }) = &*self.0.lock() else {
             refuse!("the container is already published")
         };
         let Some((offset, ty)) = segment.layout.tensors.get(index) else {
             refuse!("the container has no tensor {index}")
         };
         if *ty != tensor.ty {
-            return Err(Error::WrongType {
-                what: format!("tensor {index}"),
-                expected: ty.clone().into(),
-                actual: tensor.ty.clone().into(),
-            });
+            return Err(Error::wrong_type(format!("tensor {index}"), ty, &tensor.ty));
+        }
+        if let Some(allocation) = allocation {
+            // SAFETY: the allocation was made for the layout, and nobody else has it yet.
+            return unsafe { gpu::write(tensor, allocation, *offset) };
         }
         // SAFETY: the layout bounds the range, and nobody else has the segment yet.
         let target = unsafe {
@@ -63,16 +83,16 @@ impl Publication {
     }
 
     /// Gives the segment a name to open it by, and also the user's `alias` if there is one.
-    pub fn seal(this: &ResourceArc<Self>, alias: Option<&[u8]>, owner: LocalPid) -> Result<String> {
-        let Stage::Writing(segment) = std::mem::replace(&mut *this.0.lock(), Stage::Ended) else {
+    pub fn seal(this: &Handle<Self>, alias: Option<&[u8]>, owner: LocalPid) -> Result<String> {
+        let Stage::Writing(data) = std::mem::replace(&mut *this.0.lock(), Stage::Ended) else {
             refuse!("the container is already published");
         };
         let (name, hold) =
-            (segment.link()?, alias.map(|alias| segment.publish_as(alias)).transpose()?);
+            (data.segment.link()?, alias.map(|alias| data.segment.publish_as(alias)).transpose()?);
         let handle = name.as_str().to_string();
-        *this.0.lock() = Stage::Published { name, _hold: hold, _segment: segment };
+        *this.0.lock() = Stage::Published { name, _hold: hold, _data: data };
         PUBLISHED.lock().insert(handle.clone(), this.clone());
-        if this.monitor(None, &owner).is_none() {
+        if !this.monitor(None, owner) {
             this.end();
             refuse!("the owner process is not alive");
         }
@@ -103,10 +123,13 @@ impl Drop for Publication {
     }
 }
 
-/// A container's structure, and views on its tensors. On a device they are copies.
-pub fn tensors_of(mut segment: Segment, place: Place) -> Result<(Vec<u8>, Vec<Tensor>)> {
+/// A container's structure, and views on its tensors. Host memory is copied to a device.
+pub fn tensors_of(mut segment: Segment, to: Destination) -> Result<(Vec<u8>, Vec<Tensor>)> {
     let structure = std::mem::take(&mut segment.layout.structure);
-    let segment = Arc::new(segment);
+    let (segment, place) = (Arc::new(segment), to.place);
+    if let Some(placement) = segment.layout.gpu {
+        return Ok((structure, gpu::open_segment(&segment, placement, to)?));
+    }
     let each = segment.layout.tensors.iter().enumerate().map(|(index, (_, ty))| {
         let view = Tensor::committed(ty.clone(), place, Memory::shared(segment.clone(), index));
         if place.client.is_host() {

@@ -28,12 +28,7 @@ impl Program {
         }
         for (index, (argument, expected)) in arguments.iter().zip(expected).enumerate() {
             if argument.ty != *expected {
-                let what = format!("argument {index}");
-                return Err(Error::WrongType {
-                    what,
-                    expected: expected.clone().into(),
-                    actual: argument.ty.clone().into(),
-                });
+                return Err(Error::wrong_type(format!("argument {index}"), expected, &argument.ty));
             }
             argument.check_usable_on(place)?;
         }
@@ -72,7 +67,7 @@ impl Program {
             _ if tensor.ty.element().is_packed() || tensor.ty.count() == 0 => false,
             _ if aliasing == Aliasing::Fill => on_host,
             storage => {
-                let here = on_host != matches!(storage, Storage::Device(_))
+                let here = on_host != matches!(storage, Storage::Device(..))
                     && (on_host || tensor.place == place);
                 here && tensor.memory.is_private() && Arc::strong_count(&tensor.memory) == 1
             }
@@ -157,6 +152,12 @@ impl Program {
         let borrowed: Vec<Vec<_>> =
             buffers.iter().map(|shard| shard.iter().map(|buffer| &**buffer).collect()).collect();
         let _turn = self.client.turn.write();
+        // If one part failed to allocate, the others would wait for it until XLA ends the process.
+        if self.client.is_host() {
+            exla_kernels::check_room(
+                self.executable.memory_needed()?.saturating_mul(places.len()),
+            )?;
+        }
         let outputs =
             self.executable.run_sharded(&borrowed.iter().map(Vec::as_slice).collect::<Vec<_>>())?;
         let types = self.executable.result_types();

@@ -111,6 +111,29 @@ pub fn reap(value: impl Send + 'static) {
     let _ = REAP.spawn(move || drop(value));
 }
 
+/// A value that is dropped off the schedulers.
+pub struct Reaped<T: Send + 'static>(Option<T>);
+
+impl<T: Send> Reaped<T> {
+    pub fn new(value: T) -> Self {
+        Self(Some(value))
+    }
+}
+
+impl<T: Send> std::ops::Deref for Reaped<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.0.as_ref().expect("only `drop` takes it")
+    }
+}
+
+impl<T: Send> Drop for Reaped<T> {
+    fn drop(&mut self) {
+        reap(self.0.take());
+    }
+}
+
 /// A term that outlives the call that brought it. Large binaries are not copied.
 pub struct Kept(Mutex<(OwnedEnv, SavedTerm)>);
 

@@ -33,7 +33,7 @@ impl State {
     pub fn handle(target: Target, place: Place) -> Result<Tensor> {
         static NEXT: AtomicU64 = AtomicU64::new(1);
         // An id that strays to another node must not mean something there.
-        let base = u64::from_str_radix(exla_ipc::process_token(), 16).unwrap_or(0);
+        let base = exla_ipc::process_id();
         let state =
             Arc::new(Self { id: base.wrapping_add(NEXT.fetch_add(1, Ordering::Relaxed)), target });
         STATES.lock().insert(state.id, Arc::downgrade(&state));
@@ -62,14 +62,9 @@ pub fn check_slot(slot: &Tensor, ty: &TensorType) -> Result<()> {
     if !slot.memory.is_slot() {
         refuse!("the tensor is not a writable slot. Make one with EXLA.Shared.slot/2");
     }
-    match slot.ty == *ty {
-        true => Ok(()),
-        false => Err(Error::WrongType {
-            what: "the slot's value".into(),
-            expected: slot.ty.clone().into(),
-            actual: ty.clone().into(),
-        }),
-    }
+    (slot.ty == *ty)
+        .then_some(())
+        .ok_or_else(|| Error::wrong_type("the slot's value", &slot.ty, ty))
 }
 
 pub fn write_slot(slot: &Tensor, ty: &TensorType, bytes: &[u8]) -> Result<()> {

@@ -9,6 +9,7 @@ use exla_kernels::{Block, Input, copy_bytes};
 
 use crate::client::Place;
 use crate::error::{Result, refuse};
+use crate::gpu;
 use crate::memory::{Memory, Storage};
 
 #[derive(Clone)]
@@ -74,7 +75,8 @@ impl Tensor {
         check_size(&ty, bytes.len())?;
         let memory = match shared {
             Some(_) if !place.client.is_host() => {
-                refuse!("only a host client keeps tensors in shared memory")
+                let source = Self::committed(ty, place, Memory::uncharged(copy_of(bytes)?));
+                return gpu::dedicated(&source, place, None).map(|(tensor, _)| tensor);
             }
             Some(mode) => {
                 let layout = Layout::new(Kind::Tensor, [ty.clone()], Vec::new());
@@ -93,7 +95,7 @@ impl Tensor {
     }
 
     pub fn host_bytes(&self, range: std::ops::Range<usize>) -> Result<HostBytes<'_>> {
-        let Storage::Device(buffer) = self.memory.storage() else {
+        let Storage::Device(buffer, _) = self.memory.storage() else {
             return Ok(HostBytes::Borrowed(
                 &self.memory.bytes().expect("it is host memory")[range],
             ));
@@ -109,19 +111,21 @@ impl Tensor {
 
     /// Whether a copy to `place` may share the memory.
     pub fn copies_as_view(&self, place: Place) -> bool {
-        self.place == place && self.memory.segment().is_some() && self.memory.is_immutable()
+        let shared = self.memory.segment().is_some() || self.memory.allocation().is_some();
+        self.place == place && shared && self.memory.is_immutable()
     }
 
     pub fn copy_to(&self, place: Place, shared: Option<u32>) -> Result<Self> {
         match self.memory.storage() {
             _ if self.copies_as_view(place) => Ok(self.clone()),
-            Storage::Device(buffer) if !place.client.is_host() && shared.is_none() => {
-                Ok(Self::committed(
-                    self.ty.clone(),
-                    place,
-                    Memory::plugin(buffer.copy_to(&place.pjrt()?)?, place)?,
-                ))
+            _ if !place.client.is_host() && shared.is_some() => {
+                gpu::dedicated(self, place, None).map(|(tensor, _)| tensor)
             }
+            Storage::Device(buffer, _) if !place.client.is_host() => Ok(Self::committed(
+                self.ty.clone(),
+                place,
+                Memory::plugin(buffer.copy_to(&place.pjrt()?)?, place)?,
+            )),
             _ => Self::from_bytes(self.ty.clone(), &self.all_bytes()?, place, shared),
         }
     }
@@ -130,10 +134,9 @@ impl Tensor {
     #[inline]
     pub fn check_usable_on(&self, place: Place) -> Result<()> {
         if self.committed && self.place != place && !self.place.client.config.automatic_transfers {
-            let [from, to] = [self.place, place]
-                .map(|place| format!("{:?}:{}", place.client.config.name, place.device));
+            let from = self.place;
             refuse!(
-                "a tensor on device {from} is needed on {to}. Move it with Nx.backend_transfer/2, \
+                "a tensor on device {from} is needed on {place}. Move it with Nx.backend_transfer/2, \
                  or give its client `automatic_transfers: true`"
             );
         }

@@ -75,6 +75,19 @@ impl Executable {
         &self.results
     }
 
+    /// The bytes that a run allocates on each device, for its results and its scratch space.
+    pub fn memory_needed(&self) -> Result<usize> {
+        // SAFETY: the executable is live.
+        let stats = unsafe {
+            call!(
+                self.client.api(),
+                PJRT_Executable_GetCompiledMemoryStats,
+                PJRT_Executable_GetCompiledMemoryStats_Args { executable: self.program }
+            )
+        }?;
+        Ok(stats.output_size_in_bytes.saturating_add(stats.temp_size_in_bytes) as usize)
+    }
+
     /// Runs the program on one device and waits for it. No argument is donated.
     ///
     /// The plugin compares only the arguments' sizes with the program's parameters.

@@ -32,6 +32,25 @@ pub struct Call<'a> {
 }
 
 impl Call<'_> {
+    /// On a GPU, the stream that the program runs on. What it has queued there may not be done.
+    pub fn stream(&self) -> Result<*mut c_void> {
+        let (context, extension_start) = (self.frame.context, null_mut());
+        let struct_size = size_of::<ffi::StreamGetArgs>();
+        let mut args =
+            ffi::StreamGetArgs { struct_size, extension_start, context, stream: null_mut() };
+        // SAFETY: the table and the context are those of a live frame, and an error is ours.
+        unsafe {
+            let api = &*self.frame.api;
+            let error = (api.stream_get)(&raw mut args);
+            if error.is_null() {
+                return Ok(args.stream);
+            }
+            let struct_size = size_of::<ffi::ErrorDestroyArgs>();
+            (api.error_destroy)(&mut ffi::ErrorDestroyArgs { struct_size, extension_start, error });
+        }
+        Err(Error::Unsupported("a stream to its custom calls"))
+    }
+
     /// A string in the call's `backend_config`.
     pub fn string_attribute(&self, name: &str) -> Option<&[u8]> {
         let all = &self.frame.attributes;

@@ -45,6 +45,7 @@ mod executable;
 mod float_mode;
 pub mod handler;
 mod named_value;
+mod nvidia;
 mod plugin;
 pub mod probe;
 mod sys;

@@ -52,6 +52,9 @@ impl Plugin {
         unsafe { call!(api, PJRT_Plugin_Initialize, PJRT_Plugin_Initialize_Args {}) }?;
 
         let plugin = Box::leak(Box::new(Plugin { api, path, version }));
+        if plugin.is_for_gpus() {
+            crate::nvidia::load_unlisted_libraries(&plugin.path);
+        }
         loaded.push(plugin);
         Ok(plugin)
     }

@@ -37,6 +37,9 @@ defmodule EXLA.Test.Fuzz do
     Pointer,
     Signal,
     Typespec,
+    EXLA,
+    EXLA.Backend,
+    EXLA.CustomCall.Spec,
     EXLA.Shared
   ]
 
@@ -212,7 +215,24 @@ defmodule EXLA.Test.Fuzz do
       barrier,
       :host,
       [0]
-    ] ++ edited ++ pointers
+    ] ++ edited ++ pointers ++ tensors()
+  end
+
+  defp tensors do
+    if Code.ensure_loaded?(Nx) do
+      x = apply(Nx, :iota, [{2, 2}, [backend: EXLA.Backend]])
+
+      [
+        x,
+        x,
+        %{x | shape: {2 ** 20, 2 ** 21}},
+        %{x | type: {:c, 128}},
+        [x],
+        Function.capture(Nx, :negate, 1)
+      ]
+    else
+      []
+    end
   end
 
   defp natives do

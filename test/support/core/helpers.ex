@@ -58,6 +58,19 @@ defmodule EXLA.Test.Helpers do
     Path.wildcard("/dev/shm/exla-#{owner}-*")
   end
 
+  @doc "Lets a node map only so many more bytes."
+  def limit_memory(peer, bytes) do
+    [_, kib] = Regex.run(~r/VmSize:\s+(\d+)/, File.read!("/proc/#{peer.os_pid}/status"))
+    limit = String.to_integer(kib) * 1024 + bytes
+    {_, 0} = System.cmd("prlimit", ["--pid", peer.os_pid, "--as=#{limit}"])
+  end
+
+  @doc "Runs a shell command as the user `nobody`."
+  def as_nobody(script) do
+    arguments = ~w(--reuid 65534 --regid 65534 --clear-groups sh -c) ++ [script]
+    System.cmd("setpriv", arguments, stderr_to_stdout: true, cd: "/")
+  end
+
   def assert_error(reason, pattern, fun) do
     error = assert_raise EXLA.Error, pattern, fun
     assert error.reason == reason

@@ -21,7 +21,7 @@ struct View(Exposed, std::ops::Range<usize>);
 impl IntoTerm for View {
     fn into_term(self, env: Env<'_>) -> Term<'_> {
         let size = self.0.0.bytes().map_or(0, <[u8]>::len);
-        Handle::new(self.0, size)
+        Handle::weighing(size, self.0)
             .to_binary(env, |exposed| &exposed.0.bytes().expect("it is host memory")[self.1])
     }
 }
@@ -53,7 +53,7 @@ nifs! {
     /// Reads `size` bytes from `offset`, as Erlang lays them out.
     fn buffer_read<'a>(reply: Reply<'a>, tensor: Tensor, ty: TensorType, offset: usize, size: usize) {
         if ty.element() != tensor.ty.element() || ty.count() != tensor.ty.count() {
-            return Err(Error::WrongType { what: "the buffer".into(), expected: ty.into(), actual: tensor.ty.into() });
+            return Err(Error::wrong_type("the buffer", &ty, &tensor.ty));
         }
         let available = tensor.ty.byte_size();
         let Some(end) = offset.checked_add(size).filter(|&end| end <= available) else {

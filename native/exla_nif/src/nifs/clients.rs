@@ -1,11 +1,13 @@
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 
+use exla_ipc::cuda::{self, Allocation, Gpu};
 use exla_pjrt::Value;
-use rustler::{Atom, ResourceArc, Term};
+use rustler::{Atom, Term};
 
 use crate::client::{Client, Config, Platform, load_plugin};
 use crate::error::Result;
+use crate::resource::Handle;
 use crate::schedule::{COMPUTE, REAP, RUN, Reply};
 use crate::terms::{ClientRef, FromTerm, Plain, decode, expected, named};
 
@@ -31,7 +33,7 @@ nifs! {
             _ => Some(Platform::Other),
         })?;
         let config = Config { name, platform, plugin: paths.0, probe: paths.1, options, automatic_transfers };
-        reply.later(&RUN, || Client::open(config).map(|client| Plain((ResourceArc::new(ClientRef(client)), client.usage.len()))))
+        reply.later(&RUN, || Client::open(config).map(|client| Plain((Handle::new(ClientRef(client)), client.usage.len()))))
     }
 
     /// Gives `{api_version, extension_types, attributes}`.
@@ -51,7 +53,7 @@ nifs! {
     /// Gives `{allocated, peak, per_device, shared}`.
     fn client_memory<'a>(client: &'static Client) {
         let per_device: Vec<_> = client.usage.iter().map(|usage| usage.load(Relaxed)).collect();
-        Plain((per_device.iter().sum::<usize>(), client.peak.load(Relaxed), per_device, exla_ipc::Mapping::total_size()))
+        Plain((per_device.iter().sum::<usize>(), client.peak.load(Relaxed), per_device, exla_ipc::Mapping::total_size() + Allocation::total_size()))
     }
 
     fn client_reset_peak<'a>(client: &'static Client) {
@@ -65,6 +67,14 @@ nifs! {
             exla_kernels::release_cached_blocks();
             exla_ipc::sweep();
             Ok(())
+        })
+    }
+
+    /// Gives `{cuda_version, gpus}`, each GPU as `{name, has_descriptors?}`.
+    fn driver_describe<'a>(reply: Reply<'a>) {
+        reply.later(&RUN, || {
+            let gpus: Vec<_> = Gpu::all()?.iter().map(|gpu| (gpu.to_string(), gpu.has_descriptors)).collect();
+            Ok(Plain((cuda::driver_version()?, gpus)))
         })
     }
 

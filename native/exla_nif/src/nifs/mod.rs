@@ -6,6 +6,7 @@ macro_rules! nifs {
         $(#[doc = $doc])*
         #[rustler::nif($(schedule = $flag)?)]
         fn $name<$a>(env: rustler::Env<$a>, $($argument: rustler::Term<$a>),*) -> rustler::Term<$a> {
+            $crate::resource::anchor();
             let result = $crate::error::catching(|| {
                 $(let $argument: $T = $crate::terms::decode($argument)?;)*
                 $crate::nifs::Answer::answer($body, env)

@@ -3,72 +3,93 @@ use std::time::Duration;
 
 use exla_graph::TensorType;
 use exla_ipc::Segment;
+use exla_ipc::cuda::Format;
 use exla_ipc::format::{Kind, Layout};
-use rustler::{Binary, LocalPid, ResourceArc, Term};
+use rustler::{Binary, LocalPid, Term};
 
 use crate::buffer::Buffer;
-use crate::client::Place;
+use crate::client::{Destination, Place};
 use crate::error::{Error, Result, refuse};
-use crate::export::{self, Export, Flavor};
-use crate::import;
+use crate::export::{Export, Flavor};
 use crate::memory::Memory;
 use crate::publication::{self, Publication};
 use crate::resource::Handle;
-use crate::schedule::{COMPUTE, Kept, Reply};
+use crate::schedule::{COMPUTE, Kept, Pool, RUN, Reply};
 use crate::state::{self, State, Target};
 use crate::tensor::Tensor;
 use crate::terms::{Bytes, IntoTerm, Operand, Plain, Typed};
+use crate::{gpu, import, share};
 
 /// Starts the lease, in milliseconds or `None` for ever, and gives `{address, handle}`.
 pub fn issue(export: &Arc<Export>, lease: Option<u64>) -> Result<impl IntoTerm + use<>> {
     export.lease(lease.map(Duration::from_millis))?;
     let address = if let Flavor::Local { address } = export.flavor { Some(address) } else { None };
-    Ok(Plain((address, export.handle.clone())))
+    Ok((Plain(address), Bytes(export.handle.clone())))
 }
 
-fn opened(segment: Segment, place: Place) -> Result<impl IntoTerm> {
-    let (structure, tensors) = publication::tensors_of(segment, place)?;
+/// Work on a device may wait for it, or for another process.
+fn pool_for(place: Place) -> &'static Pool {
+    if place.client.is_host() { &COMPUTE } else { &RUN }
+}
+
+fn opened(segment: Segment, to: Destination) -> Result<impl IntoTerm> {
+    let (structure, tensors) = publication::tensors_of(segment, to)?;
     Ok((Bytes(structure), tensors.into_iter().map(Typed).collect::<Vec<_>>()))
 }
 
 nifs! {
     fn export_local<'a>(reply: Reply<'a>, buffer: Handle<Buffer>, lease: Option<u64>) {
-        reply.copying(if buffer.place.client.is_host() { 0 } else { usize::MAX }, move || issue(&export::local(&buffer)?, lease))
+        reply.copying(if buffer.place.client.is_host() { 0 } else { usize::MAX }, move || issue(&share::local(&buffer)?, lease))
     }
 
     /// A `mode` of `nil` keeps a slot writable, and makes anything else read-only.
-    fn export_shared<'a>(reply: Reply<'a>, buffer: Handle<Buffer>, mode: Option<u32>, lease: Option<u64>) {
+    fn export_shared<'a>(reply: Reply<'a>, buffer: Handle<Buffer>, mode: Option<u32>, cuda_ipc: bool, lease: Option<u64>) {
+        let place = buffer.place;
+        let format = match (place.client.is_host(), mode) {
+            (true, _) if cuda_ipc => refuse!("`format: :cuda_ipc` needs a tensor on a GPU, but this one is on {place}"),
+            (true, _) => None,
+            (false, Some(_)) => refuse!(":permissions applies only to host memory, but the tensor is on {place}"),
+            (false, None) => Some(gpu::format_for(place, cuda_ipc.then_some(Format::CudaIpc))?),
+        };
         let (mode, known) = buffer.with_live(|memory, exports| {
             let mode = mode.or(memory.segment().filter(|_| memory.is_slot()).map(|segment| segment.mode)).unwrap_or(0o400);
-            (mode, exports.find(Flavor::Shared { mode }))
+            (mode, exports.find(format.map_or(Flavor::Shared { mode }, Flavor::Gpu)))
         })?;
-        match known {
-            Some(export) => reply.now(0, issue(&export, lease)?),
-            None => reply.later(&COMPUTE, move || issue(&export::shared(&buffer, mode)?, lease)),
+        match (known, format) {
+            (Some(export), _) => reply.now(0, issue(&export, lease)?),
+            (None, Some(format)) => reply.later(&RUN, move || issue(&share::on_gpu(&buffer, format)?, lease)),
+            (None, None) => reply.later(&COMPUTE, move || issue(&share::on_host(&buffer, mode)?, lease)),
         }
     }
 
     /// Says whether the pointer was still valid.
-    fn export_release<'a>(handle: String) {
+    fn export_release<'a>(handle: Binary<'a>) {
         match Export::find(&handle) {
             Err(Error::StalePointer) => Plain(false),
             found => Plain(found.map(|export| export.release()).map(|()| true)?),
         }
     }
 
-    fn import_issued<'a>(handle: String, address: usize, ty: TensorType, place: Place) {
-        import::issued(&handle, address, ty, place)?
+    fn import_issued<'a>(reply: Reply<'a>, handle: Binary<'a>, address: usize, ty: TensorType, to: Destination) {
+        if to.place.client.is_host() {
+            reply.now(0, import::issued(&handle, address, ty, to)?)
+        } else {
+            let handle = handle.to_vec();
+            reply.later(&RUN, move || import::issued(&handle, address, ty, to))
+        }
     }
 
-    fn import_foreign<'a>(reply: Reply<'a>, address: usize, ty: TensorType, place: Place, owner: Term<'a>) {
-        let owner = Kept::new(owner);
-        reply.copying(ty.byte_size(), move || import::foreign(address, ty, place, owner))
+    fn import_foreign<'a>(reply: Reply<'a>, address: usize, ty: TensorType, to: Destination, owner: Term<'a>) {
+        let (owner, work) = (Kept::new(owner), if to.place.client.is_host() { ty.byte_size() } else { usize::MAX });
+        reply.copying(work, move || import::foreign(address, ty, to, owner))
     }
 
-    fn import_shared<'a>(reply: Reply<'a>, name: String, ty: TensorType, place: Place) {
+    fn import_shared<'a>(reply: Reply<'a>, handle: Binary<'a>, ty: TensorType, to: Destination) {
         // Ours are opened in constant time. Another program's may have holes to fill first.
-        let work = if Segment::is_ours(&name) { 0 } else { ty.byte_size() };
-        reply.copying(work, move || import::shared(&name, ty, place))
+        let ours = matches!(exla_ipc::Handle::parse(&handle)?, exla_ipc::Handle::Name(name) if Segment::is_ours(name));
+        let (handle, work) = (handle.to_vec(), if ours { 0 } else { ty.byte_size() });
+        let import = move || import::shared(&handle, ty, to);
+        if to.place.client.is_host() { reply.copying(work, import) } else { reply.later(&RUN, import) }
     }
 
     fn slot_new<'a>(reply: Reply<'a>, ty: TensorType, place: Place, mode: u32) {
@@ -92,17 +113,17 @@ nifs! {
         State::handle(Target::Slot(slot), place)?
     }
 
-    fn container_create<'a>(reply: Reply<'a>, types: Vec<TensorType>, structure: Binary<'a>, mode: u32) {
+    fn container_create<'a>(reply: Reply<'a>, types: Vec<TensorType>, structure: Binary<'a>, mode: u32, place: Place) {
         let structure = structure.to_vec();
-        reply.later(&COMPUTE, move || Publication::create(types, structure, mode).map(|new| Plain(ResourceArc::new(new))))
+        reply.later(pool_for(place), move || Publication::create(types, structure, mode, place).map(|new| Plain(Handle::new(new))))
     }
 
-    fn container_write<'a>(reply: Reply<'a>, container: ResourceArc<Publication>, index: usize, tensor: Operand<'a>, host: Place) {
-        let tensor = tensor.tensor(host)?;
-        reply.later(&COMPUTE, move || container.write(index, &tensor))
+    fn container_write<'a>(reply: Reply<'a>, container: Handle<Publication>, index: usize, tensor: Operand<'a>, place: Place) {
+        let tensor = tensor.tensor(place)?;
+        reply.later(pool_for(place), move || container.write(index, &tensor))
     }
 
-    fn container_seal<'a>(reply: Reply<'a>, container: ResourceArc<Publication>, alias: Option<Binary<'a>>, owner: LocalPid) {
+    fn container_seal<'a>(reply: Reply<'a>, container: Handle<Publication>, alias: Option<Binary<'a>>, owner: LocalPid) {
         let alias = alias.map(|alias| alias.to_vec());
         reply.later(&COMPUTE, move || Publication::seal(&container, alias.as_deref(), owner).map(Plain))
     }
@@ -112,12 +133,12 @@ nifs! {
     }
 
     /// Gives `{structure, tensors}`.
-    fn container_open<'a>(reply: Reply<'a>, handle: String, place: Place) {
-        reply.later(&COMPUTE, move || opened(Segment::open(&handle, Kind::Container)?, place))
+    fn container_open<'a>(reply: Reply<'a>, handle: String, to: Destination) {
+        reply.later(pool_for(to.place), move || opened(Segment::open(&handle, Kind::Container)?, to))
     }
 
-    fn container_open_named<'a>(reply: Reply<'a>, alias: Binary<'a>, place: Place) {
+    fn container_open_named<'a>(reply: Reply<'a>, alias: Binary<'a>, to: Destination) {
         let alias = alias.to_vec();
-        reply.later(&COMPUTE, move || opened(Segment::open_named(&alias)?, place))
+        reply.later(pool_for(to.place), move || opened(Segment::open_named(&alias)?, to))
     }
 }

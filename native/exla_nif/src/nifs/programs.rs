@@ -2,7 +2,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use exla_graph::{Region, TensorType};
-use rustler::{Binary, Resource, ResourceArc, Term};
+use rustler::{Binary, Term};
 
 use crate::callback::{Caller, Registration};
 use crate::client::{Client, Place};
@@ -11,8 +11,9 @@ use crate::dump::{self, Dump};
 use crate::eager::preferred_place;
 use crate::error::{Result, refuse};
 use crate::program::{Program, Source};
+use crate::resource::{Handle, Resource};
 use crate::run::Aliasing;
-use crate::schedule::{CALLING, COMPILE, Kept, NESTED, RUN, Reply, SHORT_WORK, reap};
+use crate::schedule::{CALLING, COMPILE, Kept, NESTED, RUN, Reaped, Reply, SHORT_WORK};
 use crate::terms::{
     Bytes, FromTerm, IntoTerm, Operand, Plain, atoms, decode, decode_graph, decode_lower_options,
     decode_tensors,
@@ -20,17 +21,11 @@ use crate::terms::{
 
 struct SourceRef(Arc<Source>);
 
-#[rustler::resource_impl]
 impl Resource for SourceRef {}
 
-struct ProgramRef(Arc<Program>);
+struct ProgramRef(Reaped<Arc<Program>>);
 
-#[rustler::resource_impl]
-impl Resource for ProgramRef {
-    fn destructor(self, _: rustler::Env<'_>) {
-        reap(self.0);
-    }
-}
+impl Resource for ProgramRef {}
 
 /// `{:file, path}` or `{:directory, path}`.
 impl<'a> FromTerm<'a> for Location {
@@ -49,11 +44,11 @@ fn describe(program: Program) -> impl IntoTerm {
     let types: (Vec<TensorType>, Vec<TensorType>) =
         (program.source.parameters.clone(), program.executable.result_types().into());
     let partitions = program.source.partitions;
-    (Plain((ResourceArc::new(ProgramRef(program.into())), partitions)), types)
+    (Plain((Handle::new(ProgramRef(Reaped::new(program.into()))), partitions)), types)
 }
 
 fn wrap(source: Source) -> impl IntoTerm {
-    Plain(ResourceArc::new(SourceRef(source.into())))
+    Plain(Handle::new(SourceRef(source.into())))
 }
 
 nifs! {
@@ -69,12 +64,12 @@ nifs! {
         reply.later(&COMPILE, move || text.with(|text| Source::parse(&decode::<Binary<'_>>(text)?)).map(wrap))
     }
 
-    fn source_text<'a>(reply: Reply<'a>, source: ResourceArc<SourceRef>) {
+    fn source_text<'a>(reply: Reply<'a>, source: Handle<SourceRef>) {
         reply.later(&RUN, move || Ok(Plain(source.0.text.clone())))
     }
 
     /// Gives the program and `:compiled`, `:loaded` or `{:not_saved, why}`.
-    fn program_compile<'a>(reply: Reply<'a>, client: &'static Client, source: ResourceArc<SourceRef>, cache: Option<Location>) {
+    fn program_compile<'a>(reply: Reply<'a>, client: &'static Client, source: Handle<SourceRef>, cache: Option<Location>) {
         reply.later(&COMPILE, move || {
             let (program, outcome) = match &cache {
                 Some(location) => disk_cache::load_or_compile(client, source.0.clone(), location)?,
@@ -84,7 +79,7 @@ nifs! {
         })
     }
 
-    fn program_dump<'a>(reply: Reply<'a>, program: ResourceArc<ProgramRef>) {
+    fn program_dump<'a>(reply: Reply<'a>, program: Handle<ProgramRef>) {
         reply.later(&COMPILE, move || dump::encode(&program.0).map(Bytes))
     }
 
@@ -102,8 +97,9 @@ nifs! {
     }
 
     /// `device` is `{id, follow?}`: with `follow?`, arguments on another of the client's devices
-    /// move the run there. `flags` is `{fill_slots?, inside_callback?}`.
-    fn program_run<'a>(reply: Reply<'a>, program: ResourceArc<ProgramRef>, arguments: Term<'a>, device: (usize, bool), flags: (bool, bool)) {
+    /// move the run there. `flags` is `{fill_slots?, inside_callback?, host}`. The callbacks of a
+    /// program on an accelerator get their tensors at `host`.
+    fn program_run<'a>(reply: Reply<'a>, program: Handle<ProgramRef>, arguments: Term<'a>, device: (usize, bool), flags: (bool, bool, Option<Place>)) {
         let (program, given): (_, Vec<Operand<'_>>) = (program.0.clone(), decode(arguments)?);
         let own = given.iter().filter_map(Operand::placement);
         let own = own.filter(|(place, committed)| device.1 && *committed && std::ptr::eq(place.client, program.client));
@@ -125,7 +121,7 @@ nifs! {
         if short {
             reply.now(SHORT_WORK / 50, program.run(place, tensors, aliasing, None)?)
         } else if program.source.ordered && reply.may_wait() {
-            let run = Registration::new(reply.0, place);
+            let run = Registration::new(reply.0, flags.2.filter(|_| !place.client.is_host()).unwrap_or(place));
             reply.later(if flags.1 { &NESTED } else { &CALLING }, move || {
                 let outcome = program.run(place, tensors, aliasing, Some(run.id));
                 outcome.map_err(|error| run.take_failure().unwrap_or(error))
@@ -135,7 +131,7 @@ nifs! {
         }
     }
 
-    fn program_run_sharded<'a>(reply: Reply<'a>, program: ResourceArc<ProgramRef>, shards: Vec<Term<'a>>) {
+    fn program_run_sharded<'a>(reply: Reply<'a>, program: Handle<ProgramRef>, shards: Vec<Term<'a>>) {
         let program = program.0.clone();
         if shards.len() != program.source.partitions {
             refuse!("the program runs on {} devices, but got arguments for {}", program.source.partitions, shards.len());
@@ -150,7 +146,7 @@ nifs! {
     }
 
     /// Answers a callback with its results, or with `nil` if it failed.
-    fn callback_answer<'a>(caller: ResourceArc<Caller>, results: Option<Term<'a>>) {
+    fn callback_answer<'a>(caller: Handle<Caller>, results: Option<Term<'a>>) {
         caller.answer(results.map(|results| decode_tensors(results, caller.place)).transpose()?)
     }
 }

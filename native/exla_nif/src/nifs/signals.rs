@@ -2,13 +2,14 @@ use exla_graph::Dims;
 use exla_ipc::protocol::{Change, Condition};
 use exla_ipc::{Barrier, Member, Pad, Round, Segment, Watch};
 use parking_lot::Mutex;
-use rustler::{Env, LocalPid, Monitor, Resource, ResourceArc, Term};
+use rustler::Term;
 
 use super::pointers::issue;
 use crate::client::Place;
 use crate::error::{Result, refuse};
-use crate::export::{Export, Exports, Flavor};
-use crate::schedule::{COMPUTE, Mailbox, Reply, SHORT_WORK, reap};
+use crate::export::{Export, Exports, Flavor, Held};
+use crate::resource::{Handle, Resource};
+use crate::schedule::{COMPUTE, Mailbox, Reaped, Reply, SHORT_WORK};
 use crate::state::{self, State, Target};
 use crate::terms::{Bytes, FromTerm, IntoTerm, Plain, atoms, decode, expected, tagged};
 
@@ -18,29 +19,21 @@ struct Exported<T>(T, Mutex<Exports>);
 type PadRef = Exported<Pad>;
 type BarrierRef = Exported<Barrier>;
 
-#[rustler::resource_impl]
 impl Resource for PadRef {}
 
-#[rustler::resource_impl]
 impl Resource for BarrierRef {}
 
-struct MemberRef(Member);
+struct MemberRef(Reaped<Member>);
 
-#[rustler::resource_impl]
 impl Resource for MemberRef {
-    fn down<'a>(&'a self, _: Env<'a>, _: LocalPid, _: Monitor) {
+    fn down(&self) {
         self.0.leave();
-    }
-
-    fn destructor(self, _: Env<'_>) {
-        reap(self);
     }
 }
 
 /// Only the waiting process has this, so its death ends the wait.
 struct WatchRef(Mutex<Option<Watch>>);
 
-#[rustler::resource_impl]
 impl Resource for WatchRef {}
 
 impl<T> Exported<T> {
@@ -48,7 +41,7 @@ impl<T> Exported<T> {
         let (flavor, mut exports) = (Flavor::Shared { mode: segment.mode }, self.1.lock());
         let export = match exports.find(flavor) {
             Some(export) => export,
-            None => exports.add(Export::new(flavor, Some(segment.link()?), None)),
+            None => exports.add(Export::named(flavor, segment.link()?, Held::Nothing)),
         };
         issue(&export, lease)
     }
@@ -83,7 +76,7 @@ impl<'a> FromTerm<'a> for Change {
 /// `{pad, {type, shape}}`.
 fn describe(pad: Pad) -> impl IntoTerm {
     let ty = pad.slots().clone();
-    (Plain(ResourceArc::new(Exported(pad, Mutex::default()))), ty)
+    (Plain(Handle::new(Exported(pad, Mutex::default()))), ty)
 }
 
 /// A watch, or `nil` if there is nothing to wait for. It ends with the message `{tag, :ready}`.
@@ -93,7 +86,7 @@ fn watch(
 ) -> Result<impl IntoTerm> {
     let mailbox = Mailbox::new(tag);
     let watch = start(Box::new(move || mailbox.send(|env| atoms::ready().to_term(env))))?;
-    Ok(Plain(watch.map(|watch| ResourceArc::new(WatchRef(Mutex::new(Some(watch)))))))
+    Ok(Plain(watch.map(|watch| Handle::new(WatchRef(Mutex::new(Some(watch)))))))
 }
 
 /// What a fruitless spin is charged as, so that a spinning process soon yields.
@@ -110,17 +103,17 @@ nifs! {
         describe(Pad::open(&name)?)
     }
 
-    fn pad_export<'a>(reply: Reply<'a>, pad: ResourceArc<PadRef>, lease: Option<u64>) {
+    fn pad_export<'a>(reply: Reply<'a>, pad: Handle<PadRef>, lease: Option<u64>) {
         reply.later(&COMPUTE, move || pad.export(&pad.0.0.segment, lease))
     }
 
     /// The slots as native 32-bit words.
-    fn pad_read<'a>(reply: Reply<'a>, pad: ResourceArc<PadRef>) {
+    fn pad_read<'a>(reply: Reply<'a>, pad: Handle<PadRef>) {
         reply.copying(pad.0.slots().byte_size(), move || Ok(Bytes(pad.0.read().into_iter().flat_map(u32::to_ne_bytes).collect())))
     }
 
     /// Gives the value found, or `nil` if the condition did not come to hold during a brief spin.
-    fn pad_attempt<'a>(reply: Reply<'a>, pad: ResourceArc<PadRef>, index: Vec<i64>, condition: Condition, change: Change) {
+    fn pad_attempt<'a>(reply: Reply<'a>, pad: Handle<PadRef>, index: Vec<i64>, condition: Condition, change: Change) {
         let (slot, mut found) = (state::slot_of(&pad.0, &index)?, None);
         let succeeded = state::spin(|| {
             found = pad.0.attempt(slot, condition, change);
@@ -129,21 +122,21 @@ nifs! {
         reply.now(spin_work(succeeded), Plain(found))
     }
 
-    fn pad_watch<'a>(tag: Term<'a>, pad: ResourceArc<PadRef>, index: Vec<i64>, condition: Condition) {
+    fn pad_watch<'a>(tag: Term<'a>, pad: Handle<PadRef>, index: Vec<i64>, condition: Condition) {
         let slot = state::slot_of(&pad.0, &index)?;
         watch(tag, |notify| pad.0.watch(slot, condition, notify))?
     }
 
-    fn pad_waiting<'a>(pad: ResourceArc<PadRef>) {
+    fn pad_waiting<'a>(pad: Handle<PadRef>) {
         Plain(pad.0.0.waiting())
     }
 
-    fn pad_handle<'a>(pads: Vec<ResourceArc<PadRef>>, place: Place) {
+    fn pad_handle<'a>(pads: Vec<Handle<PadRef>>, place: Place) {
         State::handle(Target::Pads(pads.iter().map(|pad| pad.0.clone()).collect()), place)?
     }
 
     /// Once this returns, the watch sends nothing more.
-    fn watch_cancel<'a>(watch: ResourceArc<WatchRef>) {
+    fn watch_cancel<'a>(watch: Handle<WatchRef>) {
         drop(watch.0.lock().take())
     }
 
@@ -151,23 +144,23 @@ nifs! {
         if !(1..=4096).contains(&parties) {
             refuse!("a barrier has from 1 to 4096 parties, got {parties}");
         }
-        reply.later(&COMPUTE, move || Ok(Plain(ResourceArc::new(Exported(Barrier::new(parties)?, Mutex::default())))))
+        reply.later(&COMPUTE, move || Ok(Plain(Handle::new(Exported(Barrier::new(parties)?, Mutex::default())))))
     }
 
-    fn barrier_export<'a>(reply: Reply<'a>, barrier: ResourceArc<BarrierRef>, lease: Option<u64>) {
+    fn barrier_export<'a>(reply: Reply<'a>, barrier: Handle<BarrierRef>, lease: Option<u64>) {
         reply.later(&COMPUTE, move || barrier.export(&barrier.0.0, lease))
     }
 
     /// Gives `{member, parties}`. The member leaves when the calling process exits.
     fn barrier_join<'a>(reply: Reply<'a>, name: String, rank: usize) {
-        let (env, member) = (reply.0.get_env(), ResourceArc::new(MemberRef(Member::join(&name, rank)?)));
-        member.monitor(Some(env), &env.pid());
+        let (env, member) = (reply.0.get_env(), Handle::new(MemberRef(Reaped::new(Member::join(&name, rank)?))));
+        member.monitor(Some(env), env.pid());
         let parties = member.0.parties();
         Plain((member, parties))
     }
 
     /// Arrives, and gives `:ok`, `:pending` or `:peer_down` after a brief spin.
-    fn barrier_attempt<'a>(reply: Reply<'a>, member: ResourceArc<MemberRef>) {
+    fn barrier_attempt<'a>(reply: Reply<'a>, member: Handle<MemberRef>) {
         member.0.arrive();
         let passed = state::spin(|| member.0.try_pass());
         reply.now(spin_work(passed), Plain(match if passed { Round::Passed } else { member.0.check() } {
@@ -177,7 +170,7 @@ nifs! {
         }))
     }
 
-    fn barrier_watch<'a>(tag: Term<'a>, member: ResourceArc<MemberRef>) {
+    fn barrier_watch<'a>(tag: Term<'a>, member: Handle<MemberRef>) {
         watch(tag, |notify| member.0.watch(notify))?
     }
 }

@@ -11,10 +11,11 @@ use exla_graph::{Dims, ElementType, TensorType};
 pub use graph::{decode_graph, decode_lower_options};
 pub use operand::{Operand, decode_tensors};
 pub use results::{Bytes, IntoTerm, Plain, Typed, outcome};
-use rustler::{Atom, Binary, LocalPid, Resource, ResourceArc, Term, sys};
+use rustler::{Atom, Binary, LocalPid, Term, sys};
 
-use crate::client::{Client, Place};
+use crate::client::{Client, Destination, Place};
 use crate::error::{Error, Result};
+use crate::resource::{Handle, Resource};
 use crate::schedule::Reply;
 
 pub mod atoms {
@@ -24,7 +25,6 @@ pub mod atoms {
 /// The resource behind an `EXLA.Client`.
 pub struct ClientRef(pub &'static Client);
 
-#[rustler::resource_impl]
 impl Resource for ClientRef {}
 
 pub trait FromTerm<'a>: Sized {
@@ -150,10 +150,10 @@ impl<'a> FromTerm<'a> for PathBuf {
     }
 }
 
-impl<'a, T: Resource> FromTerm<'a> for ResourceArc<T> {
+impl<'a, T: Resource> FromTerm<'a> for Handle<T> {
     fn from_term(term: Term<'a>) -> Result<Self> {
-        term.decode()
-            .map_err(|_| expected("a resource that is alive and belongs to this node", term))
+        Self::keep(term)
+            .ok_or_else(|| expected("a resource that is alive and belongs to this node", term))
     }
 }
 
@@ -250,7 +250,7 @@ impl<'a> FromTerm<'a> for TensorType {
 
 impl<'a> FromTerm<'a> for &'static Client {
     fn from_term(term: Term<'a>) -> Result<Self> {
-        term.try_get_resource::<ClientRef>()
+        Handle::<ClientRef>::borrow(term)
             .map(|client| client.0)
             .ok_or_else(|| expected("a client of this node", term))
     }
@@ -261,5 +261,12 @@ impl<'a> FromTerm<'a> for Place {
     fn from_term(term: Term<'a>) -> Result<Self> {
         let (client, device): (&'static Client, usize) = decode(term)?;
         client.place(device)
+    }
+}
+
+/// `{place, follow?}`.
+impl<'a> FromTerm<'a> for Destination {
+    fn from_term(term: Term<'a>) -> Result<Self> {
+        decode(term).map(|(place, follow)| Self { place, follow })
     }
 }

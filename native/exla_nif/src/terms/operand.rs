@@ -27,12 +27,6 @@ impl<'a> FromTerm<'a> for &'a Buffer {
     }
 }
 
-impl<'a> FromTerm<'a> for Handle<Buffer> {
-    fn from_term(term: Term<'a>) -> Result<Self> {
-        Self::keep(term).ok_or(Error::NotABuffer)
-    }
-}
-
 impl<'a> FromTerm<'a> for Tensor {
     fn from_term(term: Term<'a>) -> Result<Self> {
         borrow_buffer(term)?.tensor()

@@ -55,7 +55,7 @@ impl IntoTerm for Tensor {
     #[inline]
     fn into_term(self, env: Env<'_>) -> Term<'_> {
         let (place, size) = (self.place, self.ty.byte_size());
-        (Handle::new(Buffer::new(self), size).to_term(env), place.client.config.name, place.device)
+        (Handle::weighing(size, Buffer::new(self)), place.client.config.name, place.device)
             .encode(env)
     }
 }

@@ -54,6 +54,24 @@ pub struct Api {
     pub internal_api: *const c_void,
     pub error_create: unsafe extern "C" fn(*mut ErrorCreateArgs) -> *mut c_void,
     pub error_get_message: *const c_void,
+    pub error_destroy: unsafe extern "C" fn(*mut ErrorDestroyArgs),
+    pub handler_register: *const c_void,
+    pub stream_get: unsafe extern "C" fn(*mut StreamGetArgs) -> *mut c_void,
+}
+
+#[repr(C)]
+pub struct ErrorDestroyArgs {
+    pub struct_size: usize,
+    pub extension_start: *mut Extension,
+    pub error: *mut c_void,
+}
+
+#[repr(C)]
+pub struct StreamGetArgs {
+    pub struct_size: usize,
+    pub extension_start: *mut Extension,
+    pub context: *mut c_void,
+    pub stream: *mut c_void,
 }
 
 #[repr(C)]

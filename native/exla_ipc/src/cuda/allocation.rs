@@ -1,0 +1,165 @@
+use std::collections::HashMap;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock, Weak};
+
+use parking_lot::Mutex;
+
+use super::legacy::LegacyMemory;
+use super::virtual_memory::VirtualMemory;
+use super::{Address, Error, Gpu, Result, Stream, handover};
+use crate::format::{CudaHandle, Key, Placement, Ticket};
+
+/// How memory is to pass between processes.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Format {
+    Descriptor,
+    CudaIpc,
+}
+
+/// GPU memory that is allocated for sharing, and holds nothing else.
+pub struct Allocation {
+    pub gpu: &'static Gpu,
+    pub address: Address,
+    size: usize,
+    pub key: Key,
+    origin: Origin,
+    memory: Memory,
+}
+
+enum Origin {
+    /// This process made it, for this many bytes.
+    Own(usize),
+    /// It is another's. If this process offers it in turn, here is the descriptor that it came as.
+    Imported(Option<OwnedFd>),
+}
+
+enum Memory {
+    Virtual(VirtualMemory),
+    Legacy(LegacyMemory),
+}
+
+/// What this process has made or offers.
+static KNOWN: LazyLock<Mutex<HashMap<Key, Weak<Allocation>>>> = LazyLock::new(Mutex::default);
+static TOTAL: AtomicUsize = AtomicUsize::new(0);
+
+impl Allocation {
+    /// Allocates `size` bytes of zeros.
+    pub fn new(gpu: &'static Gpu, size: usize, format: Format) -> crate::Result<Arc<Self>> {
+        let (key, memory) = match format {
+            Format::Descriptor => {
+                handover::serve(Self::descriptor_of)?;
+                (
+                    Key::Descriptor(handover::new_ticket()),
+                    Memory::Virtual(VirtualMemory::new(gpu, size)?),
+                )
+            }
+            Format::CudaIpc => {
+                let memory = LegacyMemory::new(gpu, size)?;
+                (Key::Cuda(memory.handle), Memory::Legacy(memory))
+            }
+        };
+        let allocation = Self::wrap(key, Origin::Own(size), memory);
+        // SAFETY: the memory is new. It is cleared, since it may hold what this process freed.
+        unsafe { Stream::new(gpu)?.clear(allocation.address, allocation.size) }?;
+        Ok(allocation)
+    }
+
+    fn wrap(key: Key, origin: Origin, memory: Memory) -> Arc<Self> {
+        let (gpu, address, size) = match &memory {
+            Memory::Virtual(memory) => (memory.gpu, memory.address, memory.size),
+            Memory::Legacy(memory) => (memory.gpu, memory.address, memory.size),
+        };
+        TOTAL.fetch_add(size, Relaxed);
+        let allocation = Arc::new(Self { gpu, address, size, key, origin, memory });
+        if !matches!(allocation.origin, Origin::Imported(None)) {
+            KNOWN.lock().insert(key, Arc::downgrade(&allocation));
+        }
+        allocation
+    }
+
+    /// The allocation, if this process has made it or offers it.
+    pub fn find(key: Key) -> Option<Arc<Self>> {
+        KNOWN.lock().get(&key)?.upgrade()
+    }
+
+    /// Which GPU the memory behind a handle is on.
+    pub fn owner(handle: CudaHandle) -> Result<&'static Gpu> {
+        Self::find(Key::Cuda(handle)).map_or_else(|| LegacyMemory::owner(handle), |own| Ok(own.gpu))
+    }
+
+    /// Makes at least `placement.size` bytes usable from `user`. With `pass_on`, they may come from
+    /// any process that has them, and this one offers them in turn, so they outlast their maker.
+    pub fn open(
+        placement: Placement,
+        user: &'static Gpu,
+        pass_on: bool,
+    ) -> crate::Result<Arc<Self>> {
+        let (Placement { key, size, .. }, owner) = (placement, Gpu::by_uuid(placement.uuid)?);
+        user.check_reaches(owner)?;
+        let allocation = match (Self::find(key), key) {
+            (Some(known), _) => known,
+            (None, Key::Cuda(handle)) => Self::wrap(
+                key,
+                Origin::Imported(None),
+                Memory::Legacy(LegacyMemory::open(handle, user)?),
+            ),
+            (None, Key::Descriptor(ticket)) => {
+                let descriptor = handover::fetch(ticket, pass_on)?;
+                let memory = VirtualMemory::import(owner, descriptor.as_fd(), size)?;
+                pass_on.then(|| handover::serve(Self::descriptor_of)).transpose()?;
+                Self::wrap(
+                    key,
+                    Origin::Imported(pass_on.then_some(descriptor)),
+                    Memory::Virtual(memory),
+                )
+            }
+        };
+        if allocation.size < size {
+            return Err(Error::Short { needed: size, actual: allocation.size }.into());
+        }
+        match (&allocation.memory, &allocation.origin) {
+            _ if user == allocation.gpu => {}
+            (Memory::Virtual(memory), _) => memory.allow(user)?,
+            (Memory::Legacy(memory), Origin::Own(_)) => memory.allow(user)?,
+            // Opening it has given access.
+            (Memory::Legacy(_), Origin::Imported(_)) => {}
+        }
+        Ok(allocation)
+    }
+
+    fn descriptor_of(ticket: Ticket) -> Option<OwnedFd> {
+        let allocation = Self::find(Key::Descriptor(ticket))?;
+        match (&allocation.memory, &allocation.origin) {
+            (Memory::Virtual(memory), Origin::Own(_)) => memory.export().ok(),
+            (_, Origin::Imported(Some(descriptor))) => descriptor.try_clone().ok(),
+            _ => None,
+        }
+    }
+
+    pub fn placement(&self) -> Placement {
+        Placement { uuid: self.gpu.uuid, size: self.size, key: self.key }
+    }
+
+    /// Whether this process made it in `format`, for exactly the `size` bytes at `address`.
+    pub fn is_made_for(&self, address: Address, size: usize, format: Format) -> bool {
+        matches!(self.origin, Origin::Own(asked) if asked == size)
+            && address == self.address
+            && (format == Format::CudaIpc) == matches!(self.key, Key::Cuda(_))
+    }
+
+    /// The bytes of all allocations that this process has made or opened.
+    pub fn total_size() -> usize {
+        TOTAL.load(Relaxed)
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        TOTAL.fetch_sub(self.size, Relaxed);
+        let mut known = KNOWN.lock();
+        if known.get(&self.key).is_some_and(|entry| entry.strong_count() == 0) {
+            known.remove(&self.key);
+        }
+    }
+}

@@ -1,0 +1,22 @@
+//! Memory on NVIDIA GPUs that several processes use. The driver is loaded on first use.
+
+#[macro_use]
+mod driver;
+mod allocation;
+mod error;
+mod gpu;
+mod handover;
+mod legacy;
+mod stream;
+mod virtual_memory;
+
+pub use allocation::{Allocation, Format};
+pub use driver::version as driver_version;
+pub use error::Error;
+pub use gpu::Gpu;
+pub use stream::Stream;
+
+/// An address on a GPU.
+pub type Address = u64;
+
+type Result<T, E = Error> = std::result::Result<T, E>;

@@ -1,0 +1,80 @@
+use cudarc::driver::sys::{CUstream, CUstream_flags};
+
+use super::gpu::Current;
+use super::{Address, Gpu, Result};
+
+/// A queue of work on a GPU. Each copy follows what is queued, and is done when it returns.
+pub struct Stream {
+    raw: CUstream,
+    owned: bool,
+    _current: Current,
+}
+
+impl Stream {
+    /// A stream that waits for no other. The default one would wait for a running program, which
+    /// may be waiting in a callback for this very copy.
+    pub fn new(gpu: &Gpu) -> Result<Self> {
+        let _current = gpu.enter()?;
+        // SAFETY: the arguments are plain values and outputs.
+        let raw =
+            unsafe { cuda_get!(cuStreamCreate(CUstream_flags::CU_STREAM_NON_BLOCKING as u32)) }?;
+        Ok(Self { raw, owned: true, _current })
+    }
+
+    /// # Safety
+    /// `raw` must be a `CUstream` that outlives the result.
+    pub unsafe fn borrow(raw: *mut std::ffi::c_void) -> Result<Self> {
+        let (raw, mut context) = (raw.cast(), std::ptr::null_mut());
+        // SAFETY: the caller's promise. A stream's context outlives it.
+        unsafe {
+            cuda!(cuStreamGetCtx(raw, &raw mut context))?;
+            Ok(Self { raw, owned: false, _current: Current::push(context)? })
+        }
+    }
+
+    /// Copies from the GPU. The driver checks the range.
+    pub fn read(&self, source: Address, target: &mut [u8]) -> Result<()> {
+        let (start, size) = (target.as_mut_ptr().cast(), target.len());
+        // SAFETY: `target` is borrowed until the copy has ended.
+        self.run(size, || unsafe { cuda!(cuMemcpyDtoHAsync_v2(start, source, size, self.raw)) })
+    }
+
+    /// # Safety
+    /// The caller must have the right to overwrite the range at `target`.
+    pub unsafe fn write(&self, source: &[u8], target: Address) -> Result<()> {
+        let (start, size) = (source.as_ptr().cast(), source.len());
+        // SAFETY: the caller's promise, and `source` is borrowed until the copy has ended.
+        self.run(size, || unsafe { cuda!(cuMemcpyHtoDAsync_v2(target, start, size, self.raw)) })
+    }
+
+    /// # Safety
+    /// As for [`Self::write`].
+    pub unsafe fn copy(&self, source: Address, target: Address, size: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.run(size, || unsafe { cuda!(cuMemcpyDtoDAsync_v2(target, source, size, self.raw)) })
+    }
+
+    /// # Safety
+    /// As for [`Self::write`].
+    pub(super) unsafe fn clear(&self, target: Address, size: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.run(size, || unsafe { cuda!(cuMemsetD8Async(target, 0, size, self.raw)) })
+    }
+
+    fn run(&self, size: usize, enqueue: impl FnOnce() -> Result<()>) -> Result<()> {
+        if size > 0 {
+            enqueue()?;
+        }
+        // SAFETY: the stream is live.
+        unsafe { cuda!(cuStreamSynchronize(self.raw)) }
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        if self.owned {
+            // SAFETY: we made the stream.
+            let _ = unsafe { cuda!(cuStreamDestroy_v2(self.raw)) };
+        }
+    }
+}

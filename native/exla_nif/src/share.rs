@@ -1,0 +1,83 @@
+//! Making pointers to buffers.
+
+use std::sync::Arc;
+
+use exla_ipc::Segment;
+use exla_ipc::cuda::Format;
+use exla_ipc::format::{Key, Kind, Layout};
+
+use crate::buffer::Buffer;
+use crate::error::Result;
+use crate::export::{Export, Flavor, Held};
+use crate::gpu;
+use crate::memory::Storage;
+use crate::schedule::Reaped;
+use crate::tensor::Tensor;
+
+/// A pointer to the buffer's own memory.
+pub fn local(buffer: &Buffer) -> Result<Arc<Export>> {
+    let mut tensor = buffer.tensor()?;
+    if !tensor.place.client.is_host() && tensor.memory.bytes().is_some() {
+        tensor = tensor.copy_to(tensor.place, None)?;
+        buffer.with_live(|memory, _| *memory = tensor.memory.clone())?;
+    }
+    let address = match tensor.memory.storage() {
+        Storage::Device(on_device, _) => on_device.address()?,
+        _ => tensor.memory.host_address(),
+    };
+    tensor.memory.mark_lent();
+    let address = address.expose_provenance();
+    buffer.with_live(|_, exports| {
+        exports
+            .find(Flavor::Local { address })
+            .unwrap_or_else(|| exports.add(Export::local(address, tensor)))
+    })
+}
+
+/// A name for the buffer's data in shared memory. The buffer moves there, unless it already is.
+pub fn on_host(buffer: &Buffer, mode: u32) -> Result<Arc<Export>> {
+    let (tensor, flavor) = (buffer.tensor()?, Flavor::Shared { mode });
+    let whole = |segment: &&Arc<Segment>| {
+        segment.mode == mode
+            && segment.layout.kind == Kind::Tensor
+            && segment.layout.tensors[0].1 == tensor.ty
+    };
+    if let Some(Ok(name)) = tensor.memory.segment().filter(whole).map(|segment| segment.link()) {
+        return buffer.with_live(|_, exports| {
+            exports.add(Export::named(flavor, name, Held::Tensor(tensor)))
+        });
+    }
+    let copy =
+        Tensor::from_bytes(tensor.ty.clone(), &tensor.all_bytes()?, tensor.place, Some(mode))?;
+    let name = copy.memory.segment().expect("it was made shared").link()?;
+    adopt(buffer, Export::named(flavor, name, Held::Tensor(copy.clone())), copy)
+}
+
+/// Like [`on_host`], with an allocation on the buffer's GPU.
+pub fn on_gpu(buffer: &Buffer, format: Format) -> Result<Arc<Export>> {
+    let (copy, allocation) = gpu::dedicated(&buffer.tensor()?, buffer.place, Some(format))?;
+    let (placement, held) = (allocation.placement(), Held::Allocation(Reaped::new(allocation)));
+    let export = match placement.key {
+        Key::Cuda(handle) => Export::cuda_ipc(handle, held),
+        Key::Descriptor(_) => {
+            let layout = Layout {
+                gpu: Some(placement),
+                ..Layout::new(Kind::Tensor, [copy.ty.clone()], Vec::new())
+            };
+            Export::named(Flavor::Gpu(format), Segment::create(layout, 0o400)?.link()?, held)
+        }
+    };
+    adopt(buffer, export, copy)
+}
+
+/// Gives the buffer an export, and moves it to the copy that is exported.
+fn adopt(buffer: &Buffer, export: Arc<Export>, copy: Tensor) -> Result<Arc<Export>> {
+    buffer.with_live(|memory, exports| {
+        let kept = exports.add(export.clone());
+        // A tensor that follows someone's writes, or is shared already, must stay where it is.
+        if Arc::ptr_eq(&kept, &export) && memory.is_private() && memory.is_immutable() {
+            *memory = copy.memory;
+        }
+        kept
+    })
+}

@@ -1,0 +1,185 @@
+defmodule EXLA.CudaTest do
+  # Nx on CUDA. `Cuda.gpu_peer/0` is on a test double, except under `make test-gpu`.
+  use ExUnit.Case, async: true
+
+  import EXLA.Test.Helpers
+  import Peer, only: [on: 2, on: 3]
+
+  alias EXLA.Test.{Cuda, Observe}
+  alias EXLA.{Client, Shared, Signal}
+
+  defp with_nx(peer), do: tap(peer, &on(&1, do: Nx.global_default_backend(EXLA.Backend)))
+
+  defp publish(peer, options \\ []) do
+    on peer, options: options do
+      bias = Nx.tensor([1, 1], backend: {EXLA.Backend, client: :host})
+      Shared.publish(%{bias: bias, kernel: Nx.iota({2, 2}), small: Nx.s4([-1, 2, 3])}, options)
+    end
+  end
+
+  defp predict(peer, handle, options \\ []) do
+    on(peer, [handle: handle, options: options],
+      do: (model = Shared.open(handle, options)) && :ok
+    )
+
+    predict(peer)
+  end
+
+  defp predict(peer) do
+    on peer do
+      result =
+        EXLA.jit_apply(&Nx.add(Nx.dot(&1, model.kernel), model.bias), [
+          Nx.tensor([1, 1], backend: Nx.BinaryBackend)
+        ])
+
+      [-1, 2, 3] = Nx.to_flat_list(model.small)
+      {model.bias.data.buffer.client_name, model.bias.data.buffer.device_id, Nx.to_list(result)}
+    end
+  end
+
+  test "a host tensor moves to the GPU when it meets one that is there" do
+    assert {:cuda, [2, 4]} ==
+             (on with_nx(Cuda.gpu_peer()) do
+                sum =
+                  Nx.add(
+                    Nx.tensor([1, 2], backend: {EXLA.Backend, client: :host}),
+                    Nx.tensor([1, 2])
+                  )
+
+                {sum.data.buffer.client_name, Nx.to_list(sum)}
+              end)
+  end
+
+  test "callbacks get their tensors on the host, in order, and their errors reach the caller" do
+    peer = with_nx(Cuda.gpu_peer())
+
+    assert {:cuda, [-2, -4], [host: [1, 2], host: [2, 4]]} ==
+             (on peer do
+                note =
+                  &Process.put(
+                    :seen,
+                    Process.get(:seen, []) ++ [{&1.data.buffer.client_name, Nx.to_list(&1)}]
+                  )
+
+                result =
+                  EXLA.jit_apply(
+                    fn x ->
+                      x = x |> Observe.observe(note) |> Nx.multiply(2) |> Observe.observe(note)
+                      Nx.runtime_call(x, x, fn x, _ -> Nx.negate(x) end)
+                    end,
+                    [Nx.tensor([1, 2])]
+                  )
+
+                {result.data.buffer.client_name, Nx.to_list(result), Process.get(:seen)}
+              end)
+
+    assert_raise RuntimeError, "inside", fn ->
+      on(peer, do: EXLA.jit_apply(&Nx.runtime_call(&1, &1, fn _, _ -> raise "inside" end), [1]))
+    end
+  end
+
+  test "compiled code stores, signals, waits and loads" do
+    assert {[13, 24], [3, 4], [1, 1]} ==
+             (on with_nx(Cuda.gpu_peer()) do
+                [mine, theirs] = for _ <- 1..2, do: Shared.slot(Nx.template({2}, :s32))
+                pad = Signal.new({2})
+
+                Task.start_link(fn ->
+                  :ok = Signal.wait(pad, [0])
+                  Shared.write(theirs, Nx.tensor([10, 20], backend: Nx.BinaryBackend))
+                  Signal.signal(pad, [1])
+                end)
+
+                exchange = fn x, mine, theirs, pad ->
+                  x =
+                    Signal.wait(pad, [1],
+                      after: Signal.signal(pad, [0], after: Shared.store(mine, x))
+                    )
+
+                  Nx.add(x, Shared.load(theirs, after: x))
+                end
+
+                sum =
+                  EXLA.jit_apply(exchange, [
+                    Nx.tensor([3, 4]),
+                    Shared.ref(mine),
+                    Shared.ref(theirs),
+                    pad
+                  ])
+
+                {Nx.to_list(sum), Nx.to_list(mine), Signal.read(pad)}
+              end)
+  end
+
+  @tag :tmp_dir
+  test "a second node loads the first one's code from the disk cache", %{tmp_dir: directory} do
+    origin = fn ->
+      on Cuda.gpu_peer(), path: Path.join(directory, "cache") do
+        x = Cuda.on_gpu(<<1>>)
+
+        executable =
+          EXLA.Executable.compile(EXLA.Graph.build([x.typespec], &EXLA.Graph.op(:negate, [&1])),
+            cache: path
+          )
+
+        {executable.origin, EXLA.DeviceBuffer.read(hd(EXLA.Executable.run(executable, [x])))}
+      end
+    end
+
+    assert [origin.(), origin.()] == [compiled: <<255>>, loaded: <<255>>]
+  end
+
+  test "a named container on a GPU lasts while any node holds it, whoever is killed" do
+    [first, second, third] = for _ <- 1..3, do: with_nx(Cuda.gpu_peer())
+    name = unique_name()
+    handle = publish(first, name: name)
+    assert predict(second, handle) == {:cuda, 0, [3, 5]}
+    assert_raise ArgumentError, ~r/is on a GPU/, fn -> Shared.open(handle) end
+
+    Peer.kill(first)
+    assert predict(third, name) == {:cuda, 0, [3, 5]}
+    Peer.kill(second)
+    assert predict(third) == {:cuda, 0, [3, 5]}
+
+    on(third, [model: nil], do: :ok)
+    Peer.call(third, EXLA.Native, :collect_garbage, [])
+    eventually(fn -> on(third, do: Client.get_memory_statistics(:cuda).shared) == 0 end)
+    assert_error(:stale_pointer, ~r/does not exist/, fn -> predict(third, name) end)
+  end
+
+  test "a container is one allocation, on the GPU or the host that is asked for" do
+    [publisher, reader] =
+      for visible <- ["0,1", "1,0"], do: with_nx(Cuda.double_peer(visible: visible))
+
+    assert predict(reader, publish(publisher)) == {:cuda, 1, [3, 5]}
+    assert {Cuda.calls(publisher, :cuMemCreate), Cuda.calls(reader, :cuMemMap)} == {1, 1}
+    assert predict(reader, publish(publisher, device_id: 1)) == {:cuda, 0, [3, 5]}
+
+    on_host = publish(publisher, client: :host)
+    assert predict(reader, on_host) == {:cuda, 0, [3, 5]}
+    assert Nx.to_list(Shared.open(on_host).kernel) == [[0, 1], [2, 3]]
+  end
+
+  test "with no descriptors, a container goes by CUDA's handle" do
+    [publisher, _] = peers = for _ <- 1..2, do: with_nx(Cuda.double_peer(without: :descriptors))
+    handle = publish(publisher)
+    for peer <- peers, do: assert(predict(peer, handle) == {:cuda, 0, [3, 5]})
+    assert Cuda.calls(publisher, :cuMemAlloc_v2) == 1
+  end
+
+  test "Nx's pointers share a tensor, under a client of any name" do
+    [exporter, importer] = [with_nx(Cuda.gpu_peer()), Cuda.gpu_peer()]
+    pointer = on(exporter, do: Nx.to_pointer(Nx.iota({2, 2}, type: :f32), mode: :ipc))
+
+    assert 6.0 ==
+             (on importer, pointer: pointer do
+                Application.put_env(:exla, :clients,
+                  card: Application.get_env(:exla, :clients)[:cuda]
+                )
+
+                Nx.to_number(
+                  Nx.sum(Nx.from_pointer({EXLA.Backend, client: :card}, pointer, :f32, {2, 2}))
+                )
+              end)
+  end
+end
