@@ -56,9 +56,10 @@ stress:
 soak:
 	@$(WITH) mix test test/nx/stress_test.exs --only soak
 
-# Undefined values are not tracked. The loom models are left out: Valgrind cannot follow their stacks.
+# The loom models are left out, since Valgrind cannot follow their stacks. Undefined values are not
+# tracked, since XLA's compiler uses them.
 valgrind: build
-	export EXLA_CPU_PLUGIN="$(or $(EXLA_CPU_PLUGIN),$(PLUGIN))" TF_CPP_MIN_LOG_LEVEL=1; $(CARGO) test --release --locked --test runtime \
+	export EXLA_CPU_PLUGIN="$(or $(EXLA_CPU_PLUGIN),$(PLUGIN))" TF_CPP_MIN_LOG_LEVEL=1; $(CARGO) test --release --locked --test runtime --test memory --test segments \
 	  --config 'target."cfg(unix)".runner = "valgrind --quiet --error-exitcode=1 --undef-value-errors=no"'
 
 # Needs `cargo install cargo-fuzz`.

@@ -3,7 +3,7 @@
 Code.ensure_loaded?(Nx) || Mix.raise("the benchmarks go through Nx, which is not installed")
 Code.require_file("../examples/support/peer.exs", __DIR__)
 
-for file <- ~w(harness eager compiled embeddings sharing chart),
+for file <- ~w(harness eager compiled embeddings sharing scaling schedulers chart),
     do: Code.require_file("#{file}.exs", __DIR__)
 
 Nx.global_default_backend({EXLA.Backend, client: :host})
@@ -18,7 +18,11 @@ monitor = spawn(fn -> Process.sleep(:infinity) end)
   Regex.run(~r/model name\s*: (.*)/, File.read!("/proc/cpuinfo")) || [nil, "unknown"]
 
 Bench.start_table("#{processor}, #{System.schedulers_online()} cores")
-Enum.each([Bench.Eager, Bench.Compiled, Bench.Embeddings, Bench.Sharing], & &1.run())
+
+Enum.each(
+  [Bench.Eager, Bench.Compiled, Bench.Embeddings, Bench.Sharing, Bench.Scaling, Bench.Schedulers],
+  & &1.run()
+)
 
 {:messages, events} = Process.info(monitor, :messages)
 IO.puts("\nSchedules of over 2 ms, by where they ended:")

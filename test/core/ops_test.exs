@@ -1,5 +1,5 @@
 defmodule EXLA.OpsTest do
-  # Every op against values worked out without EXLA: eagerly, on an opaque device, and compiled.
+  # Every op against values worked out without EXLA: eager and compiled, on the host and a device.
   use ExUnit.Case, async: true
 
   import EXLA.Test.Values
@@ -159,13 +159,12 @@ defmodule EXLA.OpsTest do
         for {name, operands, options, _} <- rows,
             do: {name, Enum.map(operands, &buffer/1), options}
 
-      for {{name, operands, options, expected}, compiled} <- Enum.zip(rows, compiled(calls)) do
-        clients = if name in @host_only, do: [:host], else: [:host, :device]
+      clients = if unquote(name in @host_only), do: [:host], else: [:host, :device]
 
-        eager =
-          for client <- clients, do: eager(name, Enum.map(operands, &buffer(&1, client)), options)
-
-        for results <- [compiled | eager] do
+      for client <- clients,
+          {{name, operands, options, expected}, compiled} <-
+            Enum.zip(rows, compiled(calls, client)) do
+        for results <- [compiled, eager(name, Enum.map(operands, &buffer(&1, client)), options)] do
           actual = Enum.map(results, &values/1)
 
           assert close?(actual, List.wrap(expected), 1.0e-6),

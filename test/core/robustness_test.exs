@@ -69,6 +69,44 @@ defmodule EXLA.RobustnessTest do
       end
     end
 
+    test "each is refused under a cap on memory and processor time" do
+      peer = start_peer()
+      on(peer, do: DeviceBuffer.read(EXLA.Test.Helpers.bytes("started")))
+      limit_memory(peer, 2_000_000_000)
+      {_, 0} = System.cmd("prlimit", ["--pid", peer.os_pid, "--cpu=120"])
+
+      refusals =
+        on peer do
+          scalar = Typespec.tensor({:s, 32}, {})
+
+          nest = fn nest, x, n ->
+            if n == 0,
+              do: x,
+              else: hd(Graph.branch(x, fn -> nest.(nest, x, n - 1) end, fn -> x end))
+          end
+
+          nodes = %{
+            %EXLA.Graph.Nodes{}
+            | reversed: List.duplicate({{:parameter, {{:s, 32}, {}}}, []}, 10_000_000)
+          }
+
+          for refused <- [
+                fn -> Graph.op(:iota, [], shape: Tuple.duplicate(1, 1_000_000)) end,
+                fn ->
+                  EXLA.Test.Values.eager(:broadcast, [EXLA.Test.Helpers.bytes("a")],
+                    shape: {2 ** 50}
+                  )
+                end,
+                fn -> Executable.compile(Graph.build([scalar], &nest.(nest, &1, 2560))) end,
+                fn -> EXLA.Graph.Nodes.lower(nodes, {[], []}, []) end
+              ] do
+            try(do: refused.(), rescue: (error in ArgumentError -> error.message))
+          end
+        end
+
+      assert [_, _, _, _] = Enum.filter(refusals, &(&1 =~ "at most"))
+    end
+
     test "an allocation that cannot fit raises, in a kernel or in XLA" do
       huge = [shape: {2 ** 20, 2 ** 20}]
       x = EXLA.Test.Values.buffer({{:f, 64}, 1})

@@ -41,7 +41,7 @@ defmodule EXLA.TiersTest do
             {unquote(name), operands, options}
           end
 
-        for {{name, operands, options}, results} <- Enum.zip(calls, compiled(calls)),
+        for {{name, operands, options}, results} <- Enum.zip(calls, compiled(calls, :device)),
             {kernel, xla} <- Enum.zip(eager(name, operands, options), results) do
           assert kernel.typespec == xla.typespec
           compare(name, operands, options, kernel, xla)

@@ -1,6 +1,7 @@
 defmodule EXLA.DifferentialTest do
   # Every operation, for every type that it takes, with random shapes and options, against
-  # Nx.BinaryBackend: eagerly on the host, eagerly on an opaque device, and compiled.
+  # Nx.BinaryBackend: eagerly on the host, eagerly on an opaque device, and compiled. The host
+  # would run a small program on its kernels, so compiled code goes to the device.
   use EXLA.Test.NxCase, async: true
 
   alias EXLA.Test.Cases
@@ -80,7 +81,7 @@ defmodule EXLA.DifferentialTest do
     end
 
     arguments = batch |> Enum.map(&List.to_tuple(elem(&1, 1))) |> List.to_tuple()
-    all |> EXLA.jit_apply([arguments], cache: false) |> Tuple.to_list()
+    all |> EXLA.jit_apply([arguments], cache: false, client: :device) |> Tuple.to_list()
   end
 
   # XLA folds constants with code of its own.
@@ -88,7 +89,7 @@ defmodule EXLA.DifferentialTest do
     call = fn {fun, arguments, _} -> apply(fun, Enum.map(arguments, &Nx.Defn.Expr.tensor/1)) end
 
     fn -> batch |> Enum.map(call) |> List.to_tuple() end
-    |> EXLA.jit_apply([], cache: false)
+    |> EXLA.jit_apply([], cache: false, client: :device)
     |> Tuple.to_list()
   end
 

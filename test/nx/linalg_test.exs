@@ -140,6 +140,53 @@ defmodule EXLA.LinAlgTest do
         do: check_svd(a, LinAlg.svd(a, full_matrices?: full?))
   end
 
+  test "eigh and SVD of matrices whose values are repeated, graded or mostly zero" do
+    seed(:spectra)
+
+    for size <- [33, 70, 200], type <- [f: 32, f: 64] do
+      {q, _} = LinAlg.qr(random({size, size}, type))
+      index = Nx.iota({size}, type: type)
+
+      spectra = [
+        Nx.less(index, 1),
+        Nx.less(index, size / 2),
+        Nx.subtract(Nx.remainder(index, 3), 1),
+        Nx.exp(Nx.negate(index))
+      ]
+
+      plain = [
+        identity(q),
+        Nx.broadcast(Nx.tensor(0.01, type: type), q),
+        Nx.multiply(q, 0),
+        Nx.reverse(identity(q), axes: [0])
+      ]
+
+      for a <- plain ++ Enum.map(spectra, &times(Nx.multiply(q, &1), adjoint(q))) do
+        check_svd(a, LinAlg.svd(a))
+        {values, vectors} = LinAlg.eigh(a)
+        same(times(Nx.multiply(vectors, values), adjoint(vectors)), a)
+        orthonormal(vectors)
+        assert descending?(Nx.abs(values))
+      end
+    end
+  end
+
+  test "eigh and SVD are as accurate at any scale" do
+    seed(:scales)
+    half = random({200, 200}, {:f, 32})
+
+    for scale <- [1.0e-12, 1.0e6, 1.0e12], a = Nx.multiply(Nx.add(half, adjoint(half)), scale) do
+      {{values, vectors}, {u, s, vt}} = {LinAlg.eigh(a), LinAlg.svd(a)}
+
+      for product <- [
+            times(Nx.multiply(vectors, values), adjoint(vectors)),
+            times(Nx.multiply(u, s), vt)
+          ] do
+        assert_close(Nx.divide(product, scale), Nx.divide(a, scale), 1.0e-4)
+      end
+    end
+  end
+
   test "singular, rank-deficient and non-finite matrices" do
     for size <- [4, 40],
         a <- [Nx.broadcast(0.0, {size, size}), Nx.multiply(Nx.iota({size, size}, axis: 1), 1.0)] do
@@ -211,6 +258,27 @@ defmodule EXLA.LinAlgTest do
       Nx.default_backend(Nx.BinaryBackend)
       assert catch_error(Nx.Defn.jit_apply(gradient, [a], compiler: Nx.Defn.Evaluator))
     end
+  end
+
+  test "matrices that are large enough for threads" do
+    a = Nx.add(Nx.divide(random({400, 400}, {:f, 64}), 100), Nx.eye(400))
+    near = &assert(Nx.to_number(Nx.reduce_max(Nx.abs(Nx.subtract(&1, &2)))) < 1.0e-9)
+
+    {{q, r}, {p, l, u}, {w, v}, {left, s, right}} =
+      {LinAlg.qr(a), LinAlg.lu(a), LinAlg.eigh(positive(a)), LinAlg.svd(a)}
+
+    root = LinAlg.cholesky(positive(a))
+
+    for product <- [
+          times(q, r),
+          times(p, times(l, u)),
+          times(Nx.multiply(left, s), right),
+          times(a, LinAlg.solve(a, a))
+        ],
+        do: near.(product, a)
+
+    for product <- [times(Nx.multiply(v, w), adjoint(v)), times(root, adjoint(root))],
+        do: near.(product, positive(a))
   end
 
   test "another platform uses Nx's defaults" do

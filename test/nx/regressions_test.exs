@@ -6,12 +6,14 @@ defmodule EXLA.RegressionsTest do
     constants = Enum.map(inputs, &Nx.backend_copy(&1, Nx.BinaryBackend))
     on_device = Enum.map(inputs, &Nx.backend_copy(&1, {EXLA.Backend, client: :device}))
 
-    for result <- [
-          apply(fun, inputs),
-          apply(fun, on_device),
-          EXLA.jit_apply(fun, inputs),
-          EXLA.jit_apply(fn -> apply(fun, Enum.map(constants, &Nx.Defn.Expr.tensor/1)) end, [])
-        ] do
+    folded = fn -> apply(fun, Enum.map(constants, &Nx.Defn.Expr.tensor/1)) end
+
+    compiled =
+      for client <- [:host, :device], {fun, inputs} <- [{fun, inputs}, {folded, []}] do
+        EXLA.jit_apply(fun, inputs, client: client)
+      end
+
+    for result <- [apply(fun, inputs), apply(fun, on_device) | compiled] do
       assert Nx.to_flat_list(result) === List.flatten([expected])
     end
   end

@@ -34,6 +34,7 @@ mod op;
 pub mod packing;
 mod scopes;
 mod signature;
+mod steps;
 mod tensor_type;
 mod work;
 
@@ -41,8 +42,12 @@ pub use element_type::{Class, ElementType};
 pub use error::{Error, Result};
 pub use graph::{Attribute, CustomCall, Graph, Node, Region, ValueId};
 pub use infer::{Types, infer};
-pub use lower::{LINALG_TARGET, LowerOptions, Precision, Program, Sharding, lower};
+pub use lower::{
+    HostEdit, KERNEL_TARGET, LowerOptions, Precision, Program, Sharding, apply_host_edits, lower,
+    parse_host_op,
+};
 pub use op::*;
 pub use signature::{Signature, parse_signature};
+pub use steps::{Step, Steps};
 pub use tensor_type::{Dims, TensorType};
 pub use work::work;

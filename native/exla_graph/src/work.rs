@@ -1,4 +1,4 @@
-use crate::{Binary, Op, TensorType, Unary, pick};
+use crate::{Binary, Linalg, Op, TensorType, Unary, pick};
 
 /// A rough upper bound on an op's cost, in units of one simple operation on four bytes.
 /// It decides whether the op is short enough to run on the caller's scheduler.
@@ -43,6 +43,12 @@ pub fn work(op: &Op, operands: &[&TensorType], results: &[TensorType]) -> u64 {
             (products.saturating_add((read + made).saturating_mul(8)), 1)
         }
         Op::Conv(_) => (made.saturating_mul(operands[1].count() as u64).saturating_add(read), 4),
+        Op::Linalg(Linalg::Cholesky | Linalg::Lu | Linalg::Determinant | Linalg::Solve)
+            if operands[0].dims().last() >= Some(&64) =>
+        {
+            let side = operands[0].dims()[operands[0].rank() - 1];
+            (read.saturating_mul(side as u64 / 16).saturating_add(2 * (read + made)), 1)
+        }
         Op::TriangularSolve { .. } | Op::Linalg(_) => {
             let side = operands[0].dims().iter().rev().take(2).max().copied().unwrap_or(1);
             (read + made, 8 * side as u64 + 1024)

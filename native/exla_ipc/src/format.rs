@@ -104,7 +104,11 @@ impl GpuEntry {
             Ok(ticket) => Key::Descriptor(ticket),
             Err(_) => Key::Cuda(self.cuda_handle.try_into().ok()?),
         };
-        Some(Placement { uuid: self.uuid.try_into().ok()?, size: isize::try_from(self.size).ok()? as usize, key })
+        Some(Placement {
+            uuid: self.uuid.try_into().ok()?,
+            size: isize::try_from(self.size).ok()? as usize,
+            key,
+        })
     }
 }
 

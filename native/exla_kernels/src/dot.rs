@@ -2,15 +2,16 @@
 
 use exla_graph::{Dims, Dot, TensorType, other_axes, pick};
 
+use exla_linalg::{Factor, Split};
+
 use crate::movement::permute;
 use crate::number::Number;
-use crate::parallel::{for_chunks, thread_count};
+use crate::parallel::{for_chunks, for_each, thread_count};
 use crate::tensor::Operand;
 use crate::{Input, Output, Result};
 
-/// The multiplications from which one product is split over threads. Such a product is never
-/// short enough to run on a scheduler, where waiting for the pool would not do.
-const PARALLEL_FROM: usize = 1 << 24;
+/// The fewest multiplications that are worth giving to another thread.
+const TILE_WORK: usize = 1 << 22;
 
 pub fn supports(operands: &[&TensorType], out: &TensorType) -> bool {
     // The integer kernel is a plain loop.
@@ -62,26 +63,26 @@ pub fn run(dot: &Dot, inputs: &[Input<'_>], out: &mut Output<'_>) -> Result<()> 
     )?;
 
     let width = element.bits() / 8;
-    let product = |index: usize, out: &mut [u8], threads: usize| {
+    let product = |index: usize, out: &mut [u8], tiles: usize| {
         let a = &a.input().bytes[index * m * k * width..][..m * k * width];
         let b = &b.input().bytes[index * k * n * width..][..k * n * width];
         if element.is_float() {
-            let factors = [
-                (a, if a_flipped { [1, m] } else { [k, 1] }),
-                (b, if b_flipped { [1, k] } else { [n, 1] }),
-            ];
-            exla_linalg::matmul(element, shape, factors, out, threads);
+            let factors = [(a, a_flipped), (b, b_flipped)]
+                .map(|(bytes, column_major)| Factor { bytes, column_major });
+            exla_linalg::matmul(element, shape, factors, out, Split { tiles, for_each });
         } else {
             with_integer!(element, T => integer_product::<T>(a, b, k, n, out));
         }
     };
     out.via(element, |out| {
-        let size = m * n * width;
-        if (m * n).saturating_mul(k) >= PARALLEL_FROM {
+        let (size, threads) = (m * n * width, thread_count());
+        let tiles = ((m * n).saturating_mul(k) / TILE_WORK).min(3 * threads);
+        // A large batch keeps every thread busy with whole products.
+        if threads > 1 && tiles > out.bytes.len() / size {
             out.bytes
                 .chunks_exact_mut(size)
                 .enumerate()
-                .for_each(|(index, out)| product(index, out, thread_count()));
+                .for_each(|(index, out)| product(index, out, tiles));
         } else {
             for_chunks(out.bytes, size, k.div_ceil(32), |start, chunk| {
                 chunk

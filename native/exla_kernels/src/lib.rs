@@ -20,6 +20,7 @@ mod movement;
 mod parallel;
 mod reduce;
 mod scan;
+mod sequence;
 mod sort;
 mod strided;
 mod tensor;
@@ -29,8 +30,8 @@ pub use block::{ALIGNMENT, Block, check_room, release_cached_blocks};
 pub use checks::check_values;
 pub use error::{Error, Result};
 use exla_graph::{Op, TensorType};
-pub use linalg::run_linalg;
-pub use parallel::copy_bytes;
+pub use parallel::{copy_bytes, with_helpers};
+pub use sequence::Sequence;
 pub use tensor::{Input, Output};
 
 /// Whether [`run`] can do `op`, and is the faster way to. The rest is left to XLA.
@@ -101,10 +102,7 @@ pub fn run(op: &Op, inputs: &[Input<'_>], outputs: &mut [Output<'_>]) -> Result<
             sort::run(inputs[0], out.ty.rank() - 1, true, Some(out), others.first_mut())
         }
         Op::Dot(dot) => dot::run(dot, inputs, out),
-        Op::Linalg(op) => match run_linalg(*op, inputs, outputs)? {
-            true => Err(Error::Singular),
-            false => Ok(()),
-        },
+        Op::Linalg(op) => linalg::run(*op, inputs, outputs),
         _ => unreachable!("{} has no kernel", op.name()),
     }
 }

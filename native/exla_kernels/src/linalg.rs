@@ -6,14 +6,18 @@ use exla_graph::Linalg;
 use crate::convert::convert;
 use crate::parallel::thread_count;
 use crate::tensor::Scratch;
-use crate::{Input, Output, Result, check_room};
+use crate::{Error, Input, Output, Result, check_room};
 
 /// Up to this side, double precision costs next to nothing and gives correctly rounded results.
 const DOUBLE_UP_TO: usize = 32;
-const PARALLEL_FROM: usize = 384;
 
-/// Runs `op` on each matrix, and says whether any system was singular.
-pub fn run_linalg(op: Linalg, inputs: &[Input<'_>], outputs: &mut [Output<'_>]) -> Result<bool> {
+/// The side from which one matrix gains from threads.
+fn parallel_from(op: Linalg) -> usize {
+    if op == Linalg::Eigh { 160 } else { 384 }
+}
+
+/// Runs `op` on each matrix, and fails at the end if any system was singular.
+pub fn run(op: Linalg, inputs: &[Input<'_>], outputs: &mut [Output<'_>]) -> Result<()> {
     let &[.., rows, columns] = inputs[0].ty.dims() else { unreachable!("the rank was checked") };
     let (count, side) = (inputs[0].ty.count() / (rows * columns), rows.max(columns));
     let element = match outputs[outputs.len() - 1].ty.element() {
@@ -41,7 +45,8 @@ pub fn run_linalg(op: Linalg, inputs: &[Input<'_>], outputs: &mut [Output<'_>]) 
         .map(|bytes| bytes.chunks_exact_mut(bytes.len() / count))
         .collect();
 
-    let (threads, mut singular) = (if side >= PARALLEL_FROM { thread_count() } else { 1 }, false);
+    let (threads, mut singular) =
+        (if side >= parallel_from(op) { thread_count() } else { 1 }, false);
     for index in 0..count {
         let whole = inputs.iter().map(|x| x.input().bytes);
         let operands: Vec<_> = whole
@@ -54,5 +59,5 @@ pub fn run_linalg(op: Linalg, inputs: &[Input<'_>], outputs: &mut [Output<'_>]) 
     for (out, scratch) in outputs.iter_mut().zip(&scratches) {
         scratch.as_ref().map_or(Ok(()), |scratch| convert(scratch.input(), out))?;
     }
-    Ok(singular)
+    if singular { Err(Error::Singular) } else { Ok(()) }
 }

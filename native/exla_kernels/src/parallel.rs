@@ -1,5 +1,6 @@
 //! Splitting work over threads without ever waiting for a busy one.
 
+use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
@@ -8,6 +9,26 @@ use parking_lot::Mutex;
 
 /// The work, as `exla_graph::work` counts it, in one share. Waking a thread costs about as much.
 const SHARE: usize = 1 << 16;
+
+/// Starts a task on another thread, sooner or later.
+type Spawn<'a> = dyn Fn(Box<dyn FnOnce() + Send>) + 'a;
+
+thread_local!(static SPAWN: Cell<Option<*const Spawn<'static>>> = const { Cell::new(None) });
+
+/// Has the kernels that `body` runs get their help from `spawn`, instead of from our own threads.
+/// Two pools would take the cores from each other.
+pub fn with_helpers<T>(spawn: &Spawn<'_>, body: impl FnOnce() -> T) -> T {
+    struct Restore(Option<*const Spawn<'static>>);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            SPAWN.set(self.0);
+        }
+    }
+    // SAFETY: only the lifetime changes, and the pointer is gone before that ends.
+    let spawn = unsafe { std::mem::transmute::<&Spawn<'_>, *const Spawn<'static>>(spawn) };
+    let _restore = Restore(SPAWN.replace(Some(spawn)));
+    body()
+}
 
 pub fn thread_count() -> usize {
     rayon::current_num_threads()
@@ -72,7 +93,7 @@ impl Job {
 
 /// The caller works too, and waits only for indices that another thread has begun. A rayon scope
 /// would wait for the pool to start its tasks, perhaps behind a long factorization.
-fn for_each(count: usize, task: &(dyn Fn(usize) + Sync)) {
+pub fn for_each(count: usize, task: &(dyn Fn(usize) + Sync)) {
     // SAFETY: only the lifetime changes, and `Job::help` keeps to it.
     let task = unsafe {
         std::mem::transmute::<&(dyn Fn(usize) + Sync), *const (dyn Fn(usize) + Sync)>(task)
@@ -86,7 +107,11 @@ fn for_each(count: usize, task: &(dyn Fn(usize) + Sync)) {
     });
     for _ in 1..count.min(thread_count()) {
         let job = job.clone();
-        rayon::spawn(move || job.help());
+        match SPAWN.get() {
+            // SAFETY: it is set only while `with_helpers` borrows it.
+            Some(spawn) => unsafe { (*spawn)(Box::new(move || job.help())) },
+            None => rayon::spawn(move || job.help()),
+        }
     }
     job.help();
     while job.finished.load(Ordering::Acquire) < count {

@@ -72,18 +72,18 @@ fn along<T: Number>(x: &[T], identity: T, combine: impl Fn(T, T) -> T) -> T {
     let (groups, rest) = x.as_chunks::<LANES>();
     let mut total = identity;
     if !groups.is_empty() {
-        let mut lanes = [identity; LANES];
-        vectorized!({
-            let mut local = lanes;
+        total = vectorized!({
+            let mut lanes = [identity; LANES];
             for group in groups {
-                (0..LANES).for_each(|lane| local[lane] = combine(local[lane], group[lane]));
+                (0..LANES).for_each(|lane| lanes[lane] = combine(lanes[lane], group[lane]));
             }
-            lanes = local;
+            // Hidden from the optimizer, which would fit the loop above to the halving below.
+            lanes = std::hint::black_box(lanes);
+            let half: [T; 16] = std::array::from_fn(|lane| combine(lanes[lane], lanes[lane + 16]));
+            let eight: [T; 8] = std::array::from_fn(|lane| combine(half[lane], half[lane + 8]));
+            let four: [T; 4] = std::array::from_fn(|lane| combine(eight[lane], eight[lane + 4]));
+            combine(combine(four[0], four[2]), combine(four[1], four[3]))
         });
-        for width in [16, 8, 4, 2, 1] {
-            (0..width).for_each(|lane| lanes[lane] = combine(lanes[lane], lanes[lane + width]));
-        }
-        total = lanes[0];
     }
     rest.iter().fold(total, |total, &value| combine(total, value))
 }

@@ -6,8 +6,8 @@ use smallvec::SmallVec;
 use crate::number::Plain;
 use crate::parallel::for_chunks;
 
-/// The side of the squares in which a transposition stays in the cache.
-const TILE: usize = 32;
+/// The fewest rows of a transposition for a thread to take, so that it reads whole cache lines.
+const BAND: usize = 32;
 
 /// A tensor's elements as places in another's memory, counted in elements.
 #[derive(Clone)]
@@ -64,7 +64,7 @@ impl View {
 
     fn read_typed<T: Plain>(&self, source: &[T], out: &mut [T]) {
         let row = out.len() / self.axes[0].0;
-        let unit = if self.axes[0].1 == 1 { row * TILE } else { row };
+        let unit = if self.axes[0].1 == 1 { row * BAND } else { row };
         for_chunks(out, unit, 2, |start, chunk| {
             let mut axes = self.axes.clone();
             axes[0].0 = chunk.len() / row;
@@ -81,8 +81,10 @@ fn read<T: Plain>(axes: &[(usize, isize)], offset: isize, source: &[T], out: &mu
         [(_, stride)] => {
             out.iter_mut().enumerate().for_each(|(i, slot)| *slot = source[at(i, stride) as usize])
         }
-        [(rows, 1), (columns, stride)] if stride > 1 => {
-            transpose(&source[offset as usize..], stride as usize, out, rows, columns);
+        [(rows, 1), (columns, stride)] if stride > 1 && rows * columns >= 64 => {
+            exla_linalg::transpose(out.chunks_exact_mut(columns), |j| {
+                &source[at(j, stride) as usize..]
+            });
         }
         [(size, stride), ref inner @ ..] => {
             for (i, part) in out.chunks_exact_mut(out.len() / size).enumerate() {
@@ -90,29 +92,6 @@ fn read<T: Plain>(axes: &[(usize, isize)], offset: isize, source: &[T], out: &mu
             }
         }
         [] => unreachable!("a merged view has an axis"),
-    }
-}
-
-/// Sets `out[i][j]` to `source[j * stride + i]`.
-fn transpose<T: Plain>(source: &[T], stride: usize, out: &mut [T], rows: usize, columns: usize) {
-    const SQUARE: usize = 4;
-    let (whole_rows, whole_columns) = (rows / SQUARE * SQUARE, columns / SQUARE * SQUARE);
-    for top in (0..whole_rows).step_by(TILE) {
-        for j in (0..whole_columns).step_by(SQUARE) {
-            for i in (top..whole_rows.min(top + TILE)).step_by(SQUARE) {
-                let square: [[T; SQUARE]; SQUARE] = std::array::from_fn(|k| {
-                    *source[(j + k) * stride + i..].first_chunk().expect("it is in range")
-                });
-                for k in 0..SQUARE {
-                    out[(i + k) * columns + j..][..SQUARE]
-                        .copy_from_slice(&square.map(|line| line[k]));
-                }
-            }
-        }
-    }
-    for (i, row) in out.chunks_exact_mut(columns).enumerate() {
-        let rest = if i < whole_rows { whole_columns } else { 0 };
-        (rest..columns).for_each(|j| row[j] = source[j * stride + i]);
     }
 }
 

@@ -6,26 +6,28 @@ use faer::linalg::lu::partial_pivoting::factor as plu;
 use faer::linalg::qr::no_pivoting::factor as qr;
 use faer::linalg::{householder, triangular_solve};
 use faer::traits::math_utils::{abs, is_finite, mul, neg, one, real, recip, sub, zero};
-use faer::{Conj, Mat, MatMut, MatRef, Par};
+use faer::{Auto, Conj, Mat, MatMut, MatRef, Par};
 
 use crate::Scalar;
 use crate::layout::{keep_lower, row, store, working_copy};
 
 /// Reads only the lower triangle. Fails unless the matrix is positive definite.
 pub fn cholesky<T: Scalar>(a: MatRef<'_, T>, mut out: MatMut<'_, T>, par: Par) -> bool {
-    out.copy_from(a);
-    let mut scratch =
-        MemBuffer::new(llt::cholesky_in_place_scratch::<T>(a.nrows(), par, Default::default()));
+    let mut factor = working_copy(a);
+    let tuning = llt::LltParams { block_size: 64, ..Auto::<T>::auto() }.into();
+    let mut scratch = MemBuffer::new(llt::cholesky_in_place_scratch::<T>(a.nrows(), par, tuning));
     let stack = MemStack::new(&mut scratch);
-    let found =
-        llt::cholesky_in_place(out.as_mut(), Default::default(), par, stack, Default::default());
+    let found = llt::cholesky_in_place(factor.as_mut(), Default::default(), par, stack, tuning);
+    store(out.as_mut(), factor.as_ref());
     keep_lower(out);
     found.is_ok()
 }
 
 pub fn qr<T: Scalar>(a: MatRef<'_, T>, q_out: MatMut<'_, T>, mut r_out: MatMut<'_, T>, par: Par) {
     let ((m, n), width) = (a.shape(), q_out.ncols());
-    let (size, block) = (m.min(n), qr::recommended_block_size::<T>(m, n));
+    let size = m.min(n);
+    // Threads gain from larger blocks than faer recommends.
+    let block = (par.degree().min(2) * qr::recommended_block_size::<T>(m, n)).min(size);
     let (mut packed, mut factors) = (working_copy(a), Mat::<T>::zeros(block, size));
     let applying = householder::apply_block_householder_sequence_on_the_left_in_place_scratch::<T>(
         m, block, width,
@@ -94,7 +96,7 @@ impl<T: Scalar> Lu<T> {
             &mut inverse,
             par,
             stack,
-            Default::default(),
+            plu::PartialPivLuParams { recursion_threshold: 8, ..Auto::<T>::auto() }.into(),
         );
         let lu = Self { swaps: info.transposition_count, packed, order };
         if lu.is_singular() { Self::of_singular(a) } else { lu }

@@ -3,9 +3,7 @@
 use faer::traits::math_utils::zero;
 use faer::{Mat, MatMut, MatRef};
 
-use crate::Scalar;
-
-const TILE: usize = 8;
+use crate::{Scalar, transpose};
 
 pub fn row<'a, T>(matrix: MatMut<'a, T>, index: usize) -> &'a mut [T] {
     matrix.row_mut(index).try_as_row_major_mut().expect("it is row-major").as_slice_mut()
@@ -21,31 +19,9 @@ pub fn store<T: Scalar>(target: MatMut<'_, T>, source: MatRef<'_, T>) {
 }
 
 /// Fills a row-major matrix from its columns.
-pub fn store_columns<'a, T: Scalar>(mut target: MatMut<'_, T>, columns: impl Fn(usize) -> &'a [T]) {
-    let (height, width) = target.shape();
-    let columns: Vec<_> = (0..width).map(|j| &columns(j)[..height]).collect();
-    let (groups, rest) = columns.as_chunks::<TILE>();
-    let mut rows: Vec<_> =
-        target.as_mut().row_iter_mut().map(|one| row(one.as_mat_mut(), 0)).collect();
-    let (bands, last_rows) = rows.as_chunks_mut::<TILE>();
-
-    // Whole tiles have a fixed size, so they are turned in registers.
-    for (band, top) in bands.iter_mut().zip((0..).step_by(TILE)) {
-        for (group, left) in groups.iter().zip((0..).step_by(TILE)) {
-            let tile: [[T; TILE]; TILE] =
-                std::array::from_fn(|j| *group[j][top..].first_chunk().expect("the tile is whole"));
-            for (i, row) in band.iter_mut().enumerate() {
-                *row[left..].first_chunk_mut().expect("the tile is whole") =
-                    std::array::from_fn::<_, TILE, _>(|j| tile[j][i]);
-            }
-        }
-        for (row, i) in band.iter_mut().zip(top..) {
-            row[width - rest.len()..].iter_mut().zip(rest).for_each(|(x, column)| *x = column[i]);
-        }
-    }
-    for (row, i) in last_rows.iter_mut().zip(height - height % TILE..) {
-        row.iter_mut().zip(&columns).for_each(|(x, column)| *x = column[i]);
-    }
+pub fn store_columns<'a, T: Scalar>(target: MatMut<'_, T>, columns: impl Fn(usize) -> &'a [T]) {
+    let columns: Vec<_> = (0..target.ncols()).map(columns).collect();
+    transpose(target.row_iter_mut().map(|one| row(one.as_mat_mut(), 0)), |j| columns[j]);
 }
 
 /// A column-major copy of a row-major matrix.

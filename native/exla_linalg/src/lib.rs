@@ -6,53 +6,17 @@
 
 mod factor;
 mod layout;
+mod product;
 mod spectral;
+mod transpose;
 
 use exla_graph::{ElementType, Linalg};
 use faer::traits::ComplexField;
-use faer::traits::math_utils::{nan, one};
-use faer::{Accum, MatMut, MatRef, Par};
+use faer::traits::math_utils::nan;
+use faer::{MatMut, MatRef, Par};
 
-/// The strides, in elements, of a matrix's rows and columns.
-pub type Strides = [usize; 2];
-
-/// Writes the `rows` by `columns` product of two matrices of `F32` or `F64`. Each must be dense,
-/// in either row-major or column-major order.
-pub fn matmul(
-    element: ElementType,
-    [rows, depth, columns]: [usize; 3],
-    factors: [(&[u8], Strides); 2],
-    out: &mut [u8],
-    threads: usize,
-) {
-    fn typed<T: Scalar>(
-        [m, k, n]: [usize; 3],
-        [a, b]: [(&[u8], Strides); 2],
-        out: &mut [u8],
-        par: Par,
-    ) {
-        fn view<T: Scalar>(
-            (bytes, strides): (&[u8], Strides),
-            rows: usize,
-            columns: usize,
-        ) -> MatRef<'_, T> {
-            let data = bytemuck::cast_slice(bytes);
-            if strides == [columns, 1] {
-                MatRef::from_row_major_slice(data, rows, columns)
-            } else {
-                MatRef::from_column_major_slice(data, rows, columns)
-            }
-        }
-        // faer is fastest with a column-major result, so this makes the transposed product.
-        let out = matrix_mut::<T>(out, m, n).transpose_mut();
-        let (a, b) = (view::<T>(a, m, k).transpose(), view::<T>(b, k, n).transpose());
-        faer::linalg::matmul::matmul(out, Accum::Replace, b, a, one::<T>(), par);
-    }
-    match element {
-        ElementType::F32 => typed::<f32>([rows, depth, columns], factors, out, par(threads)),
-        _ => typed::<f64>([rows, depth, columns], factors, out, par(threads)),
-    }
-}
+pub use self::product::{Factor, Split, matmul};
+pub use self::transpose::transpose;
 
 /// Runs `op` on one matrix of `F32`, `F64`, `C64` or `C128`, and says whether it found the system
 /// singular. A matrix that has no such decomposition gives NaN.
@@ -70,7 +34,9 @@ pub fn decompose(
         ElementType::C64 => typed::<faer::c32>,
         _ => typed::<faer::c64>,
     };
-    typed(op, shape, inputs, outputs, par(threads))
+    let mut run = move || typed(op, shape, inputs, outputs, par(threads));
+    // Otherwise each of its many parallel steps would wake the threads anew.
+    if threads > 1 { spindle::with_lock(threads, run) } else { run() }
 }
 
 fn typed<T: Scalar>(

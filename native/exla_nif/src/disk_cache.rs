@@ -37,7 +37,7 @@ pub fn load_or_compile(
     let mut vacant = None;
     for path in &candidates {
         match read(path) {
-            Some(dump) if dump.source != *source => continue,
+            Some(dump) if !dump.source.is_same_program(&source) => continue,
             Some(dump) => match dump.load_code(client, &source) {
                 Some(program) => return Ok((program, Outcome::Loaded)),
                 None => continue,

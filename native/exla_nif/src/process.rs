@@ -21,6 +21,15 @@ pub fn prepare() {
     });
 }
 
+/// Returns to the system what `malloc` has kept since a burst of work.
+pub fn trim_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: this only releases free pages.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
 /// XLA and faer take results and scratch space from `malloc`. By itself, glibc learns to reuse such
 /// blocks, but the BEAM turns that off, so each would be mapped and faulted in afresh. These are the
 /// values that glibc would reach.

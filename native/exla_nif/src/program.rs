@@ -1,8 +1,10 @@
 //! Programs, before and after compilation.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
-use exla_graph::{Graph, LowerOptions, Region, TensorType};
+use exla_graph::{Graph, HostEdit, LowerOptions, Region, Steps, TensorType};
+use exla_kernels::Sequence;
 use exla_pjrt::{CompileOptions, Executable, probe};
 use parking_lot::Mutex;
 
@@ -12,10 +14,18 @@ use crate::error::Result;
 /// The most work for a program to do on a scheduler. XLA is slower than the kernels on some ops.
 const SHORT_PROGRAM: u64 = 1 << 17;
 
+/// Faster ways to run a program on the host. They are not dumped, so a dump suits any plugin.
+#[derive(Clone, Default)]
+pub struct Shortcuts {
+    edits: Vec<HostEdit>,
+    pub sequence: Option<Arc<Sequence>>,
+}
+
 /// StableHLO, and what we know about it.
-#[derive(Clone, PartialEq)]
+#[derive(Clone)]
 pub struct Source {
     pub text: String,
+    pub on_host: Shortcuts,
     pub parameters: Vec<TensorType>,
     /// Pairs of a parameter and the result that may take its memory.
     pub aliases: Vec<(usize, usize)>,
@@ -35,9 +45,12 @@ impl Source {
             && program.work.is_some_and(|work| work <= SHORT_PROGRAM)
             && program.parameters.len() <= 1024;
         let (text, parameters, ordered) = (program.text, program.parameters, program.ordered);
+        let steps = (short && options.aliases.is_empty()).then(|| Steps::of(graph, main)).flatten();
+        let sequence = steps.and_then(|steps| Sequence::new(&parameters, steps)).map(Arc::new);
         Ok(Self {
             text,
             parameters,
+            on_host: Shortcuts { edits: program.host_edits, sequence },
             aliases: options.aliases,
             partitions,
             ordered,
@@ -51,12 +64,30 @@ impl Source {
         Ok(Self {
             text,
             parameters,
+            on_host: Shortcuts::default(),
             aliases: Vec::new(),
             partitions: 1,
             ordered: false,
             short: false,
             foreign: true,
         })
+    }
+
+    pub fn is_same_program(&self, other: &Self) -> bool {
+        let traits =
+            |source: &Self| (source.partitions, source.ordered, source.short, source.foreign);
+        (&self.text, &self.parameters, &self.aliases, traits(self))
+            == (&other.text, &other.parameters, &other.aliases, traits(other))
+    }
+
+    fn text_for(&self, client: &Client) -> Cow<'_, str> {
+        match client.is_host()
+            && client.main.plugin().takes_handlers()
+            && !self.on_host.edits.is_empty()
+        {
+            true => exla_graph::apply_host_edits(&self.text, &self.on_host.edits).into(),
+            false => Cow::Borrowed(&self.text),
+        }
     }
 
     /// The PJRT client to compile for.
@@ -89,7 +120,7 @@ impl Program {
             return Ok(program);
         }
         let options = CompileOptions { partitions: source.partitions, ..CompileOptions::default() };
-        let executable = source.home(client)?.compile(&source.text, &options);
+        let executable = source.home(client)?.compile(&source.text_for(client), &options);
         Ok(Self {
             client,
             source,

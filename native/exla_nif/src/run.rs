@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use exla_graph::TensorType;
+use smallvec::SmallVec;
 
 use crate::client::Place;
 use crate::error::{Error, Result, refuse};
@@ -51,6 +52,14 @@ impl Program {
         run_id: Option<u64>,
     ) -> Result<Vec<Tensor>> {
         let (on_host, aliases) = (self.client.is_host(), &self.source.aliases);
+        if let Some(sequence) =
+            self.source.on_host.sequence.as_ref().filter(|_| self.is_short(&arguments))
+        {
+            let inputs: SmallVec<[_; 8]> = arguments.iter().filter_map(Tensor::input).collect();
+            return sequence.run(&inputs, |result| {
+                Tensor::from_bytes(result.ty.clone(), result.bytes, place, None)
+            });
+        }
         let lane =
             (on_host && self.source.ordered).then(|| self.client.lanes.take()).transpose()?;
         let copy = lane.as_ref().map(|lane| self.loaded_on(&lane.client)).transpose()?;

@@ -92,6 +92,11 @@ impl Pool {
             state.idle -= 1;
             if timed_out && state.queue.is_empty() {
                 state.threads -= 1;
+                let last = state.threads == 0;
+                drop(state);
+                if last {
+                    crate::process::trim_memory();
+                }
                 return;
             }
         }

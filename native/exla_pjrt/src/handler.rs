@@ -18,6 +18,8 @@ pub trait Handler {
     fn call(call: Call<'_>) -> Result<(), String>;
 }
 
+pub type Task = Box<dyn FnOnce() + Send>;
+
 /// An operand or result of a custom call, in the memory of the device that runs it.
 pub struct Operand {
     pub ty: TensorType,
@@ -38,17 +40,48 @@ impl Call<'_> {
         let struct_size = size_of::<ffi::StreamGetArgs>();
         let mut args =
             ffi::StreamGetArgs { struct_size, extension_start, context, stream: null_mut() };
-        // SAFETY: the table and the context are those of a live frame, and an error is ours.
-        unsafe {
-            let api = &*self.frame.api;
-            let error = (api.stream_get)(&raw mut args);
-            if error.is_null() {
-                return Ok(args.stream);
-            }
-            let struct_size = size_of::<ffi::ErrorDestroyArgs>();
-            (api.error_destroy)(&mut ffi::ErrorDestroyArgs { struct_size, extension_start, error });
+        // SAFETY: the table and the context are those of a live frame.
+        let found = unsafe { self.succeeded(((*self.frame.api).stream_get)(&raw mut args)) };
+        found.then_some(args.stream).ok_or(Error::Unsupported("a stream to its custom calls"))
+    }
+
+    /// On the CPU, offers a task to the threads that run the program. It may start at any later
+    /// time, or not at all.
+    pub fn offer(&self, task: Task) {
+        unsafe extern "C" fn run(task: *mut c_void) {
+            // SAFETY: this is the box made below, and XLA calls back once.
+            let task = unsafe { Box::from_raw(task.cast::<Task>()) };
+            let _ = float_mode::with_default(|| catch_unwind(AssertUnwindSafe(task)));
         }
-        Err(Error::Unsupported("a stream to its custom calls"))
+        let (context, data) = (self.frame.context, Box::into_raw(Box::new(task)));
+        let struct_size = size_of::<ffi::ScheduleArgs>();
+        let mut args = ffi::ScheduleArgs {
+            struct_size,
+            extension_start: null_mut(),
+            context,
+            task: run,
+            data: data.cast(),
+        };
+        // SAFETY: the table is read within its size, and after an error XLA does not call back.
+        unsafe {
+            let whole = (*self.frame.api).struct_size >= size_of::<ffi::Api>();
+            if !(whole && self.succeeded(((*self.frame.api).thread_pool_schedule)(&raw mut args))) {
+                drop(Box::from_raw(data));
+            }
+        }
+    }
+
+    /// # Safety
+    /// `error` must be what a function of the frame's table returned, and is consumed.
+    unsafe fn succeeded(&self, error: *mut c_void) -> bool {
+        if !error.is_null() {
+            let struct_size = size_of::<ffi::ErrorDestroyArgs>();
+            let mut args =
+                ffi::ErrorDestroyArgs { struct_size, extension_start: null_mut(), error };
+            // SAFETY: the caller's promise.
+            unsafe { ((*self.frame.api).error_destroy)(&raw mut args) };
+        }
+        error.is_null()
     }
 
     /// A string in the call's `backend_config`.
@@ -68,7 +101,25 @@ impl Call<'_> {
 impl Plugin {
     /// Whether the operands of its custom calls are in a GPU's memory.
     pub fn is_for_gpus(&self) -> bool {
-        self.extensions().any(|(kind, _)| kind == sys::PJRT_Extension_Type_Gpu_Custom_Call)
+        self.extension(sys::PJRT_Extension_Type_Gpu_Custom_Call).is_some()
+    }
+
+    /// Whether handlers can be registered. If not, it still runs programs with no custom call.
+    pub fn takes_handlers(&self) -> bool {
+        self.is_for_gpus() || self.host_registrar().is_some()
+    }
+
+    fn extension(&self, wanted: u32) -> Option<*mut sys::PJRT_Extension_Base> {
+        self.extensions().find(|(kind, _)| *kind == wanted).map(|(_, base)| base)
+    }
+
+    fn host_registrar(&self) -> Option<ffi::RegisterHandler> {
+        let base = self.extension(sys::PJRT_Extension_Type_FFI)?;
+        // SAFETY: the extension is read as the type that its tag names, within its stated size.
+        unsafe {
+            let whole = (*base).struct_size > offset_of!(ffi::FfiExtension, register_handler);
+            whole.then(|| (*base.cast::<ffi::FfiExtension>()).register_handler)?
+        }
     }
 
     /// Makes `H` the target of custom calls named `name`.
@@ -95,12 +146,10 @@ impl Plugin {
     }
 
     fn register_raw(&self, name: &str, handler: ffi::Handler) -> Result<()> {
-        let find =
-            |wanted| self.extensions().find(|(kind, _)| *kind == wanted).map(|found| found.1);
         let missing = Error::Unsupported("a way to register handlers");
         // SAFETY: each extension is read as the type that its tag names, within its stated size.
         unsafe {
-            if let Some(extension) = find(sys::PJRT_Extension_Type_Gpu_Custom_Call) {
+            if let Some(extension) = self.extension(sys::PJRT_Extension_Type_Gpu_Custom_Call) {
                 let register = (*extension.cast::<ffi::GpuCustomCallExtension>()).register;
                 let mut args = Padded::new(ffi::GpuRegisterArgs {
                     struct_size: Padded::<ffi::GpuRegisterArgs>::SIZE,
@@ -114,11 +163,7 @@ impl Plugin {
                 });
                 return register.ok_or(missing)?(args.as_mut_ptr()).check(self.api);
             }
-            let register = find(sys::PJRT_Extension_Type_FFI)
-                .filter(|&base| {
-                    (*base).struct_size > offset_of!(ffi::FfiExtension, register_handler)
-                })
-                .and_then(|base| (*base.cast::<ffi::FfiExtension>()).register_handler);
+            let register = self.host_registrar();
             let mut args = Padded::new(ffi::RegisterHandlerArgs {
                 struct_size: Padded::<ffi::RegisterHandlerArgs>::SIZE,
                 name: name.as_ptr(),

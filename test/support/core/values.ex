@@ -42,7 +42,7 @@ defmodule EXLA.Test.Values do
   end
 
   @doc "Runs several `{name, buffers, options}` as one program, and gives a list of results for each."
-  def compiled(calls) do
+  def compiled(calls, client \\ :host) do
     {arguments, _} = Enum.flat_map_reduce(calls, nil, &{elem(&1, 1), &2})
     typespecs = Enum.map(arguments, & &1.typespec)
 
@@ -62,7 +62,7 @@ defmodule EXLA.Test.Values do
         arguments: :list
       )
 
-    results = graph |> Executable.compile(client: :host) |> Executable.run(arguments)
+    results = graph |> Executable.compile(client: client) |> Executable.run(arguments)
     Process.delete(__MODULE__) |> Enum.map_reduce(results, &Enum.split(&2, &1)) |> elem(0)
   end
 

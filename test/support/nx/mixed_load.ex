@@ -25,6 +25,7 @@ defmodule EXLA.Test.MixedLoad do
     deadline = System.monotonic_time(:millisecond) + milliseconds
 
     {workers, killed} = churn(workers, start, deadline, 0)
+    busy_mib = resident_mib()
     # Nothing is deadlocked if every survivor can finish its step.
     :ets.insert(table, {:stop, true})
 
@@ -35,7 +36,13 @@ defmodule EXLA.Test.MixedLoad do
           do: reason
 
     :ets.delete(table)
-    %{steps: :counters.get(steps, 1), killed: killed, failures: Enum.take(failures, 3)}
+
+    %{
+      steps: :counters.get(steps, 1),
+      killed: killed,
+      busy_mib: busy_mib,
+      failures: Enum.take(failures, 3)
+    }
   end
 
   defp churn(workers, start, deadline, killed) do
@@ -111,18 +118,22 @@ defmodule EXLA.Test.MixedLoad do
 
   defp double(x), do: Nx.add(x, x)
 
+  defp resident_mib do
+    [_, kib] = Regex.run(~r/RssAnon:\s+(\d+)/, File.read!("/proc/self/status"))
+    div(String.to_integer(kib), 1024)
+  end
+
   @doc "What must not grow."
   def resources do
     # Leases end, idle threads exit and cached blocks are returned in this time.
     EXLA.Native.collect_garbage()
     Process.sleep(6500)
     EXLA.Native.collect_garbage()
-    [_, resident] = Regex.run(~r/RssAnon:\s+(\d+)/, File.read!("/proc/self/status"))
 
     EXLA.Client.get_memory_statistics(:host)
     |> Map.take([:allocated, :shared])
     |> Map.merge(%{
-      resident_mib: div(String.to_integer(resident), 1024),
+      resident_mib: resident_mib(),
       descriptors: length(File.ls!("/proc/self/fd")),
       threads: length(File.ls!("/proc/self/task")),
       mappings: length(String.split(File.read!("/proc/self/maps"), "\n")),

@@ -1,7 +1,7 @@
 //! Products, convolutions, Fourier transforms and linear systems.
 
 use super::writer::{array, edges, join};
-use super::{LINALG_TARGET, Value, Writer};
+use super::{KERNEL_TARGET, Value, Writer};
 use crate::{Attribute, Conv, Dot, Linalg, TensorType, Transform};
 
 impl Writer {
@@ -32,7 +32,10 @@ impl Writer {
             join(&dot.right_contract),
             self.precision_config()
         );
-        self.emit("dot_general", &[&left, &right], &attributes, out.element().working(), out.dims())
+        let (start, element) = (self.text.len(), out.element().working());
+        let product = self.emit("dot_general", &[&left, &right], &attributes, element, out.dims());
+        self.offer_dot(start, dot, [&left, &right], &product);
+        product
     }
 
     pub fn conv(&mut self, conv: &Conv, operands: &[Value], out: &TensorType) -> Value {
@@ -126,7 +129,7 @@ impl Writer {
         let operands: Vec<_> = operands.iter().map(|x| self.convert(x, element)).collect();
         let values: Vec<_> = results.iter().map(|ty| self.fresh(element, ty.dims())).collect();
         let attributes = [("op".into(), Attribute::String(op.name().into()))];
-        self.custom_call(LINALG_TARGET, &attributes, false, &operands, &values);
+        self.custom_call(KERNEL_TARGET, &attributes, false, &operands, &values);
         values.iter().zip(results).map(|(value, ty)| self.store(value, ty.element())).collect()
     }
 }

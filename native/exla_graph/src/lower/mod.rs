@@ -5,6 +5,7 @@
 
 mod control;
 mod elementwise;
+mod host;
 mod indexing;
 mod linalg;
 mod module;
@@ -14,12 +15,10 @@ mod sort;
 mod window;
 mod writer;
 
+pub use self::host::{HostEdit, KERNEL_TARGET, apply_host_edits, parse_host_op};
 pub use self::module::{Sharding, lower};
 use self::writer::{Value, Writer};
 use crate::{Op, TensorType};
-
-/// The custom call that runs a [`Linalg`](crate::Linalg) op, named by its `op` attribute.
-pub const LINALG_TARGET: &str = "exla_linalg";
 
 named_enum! {
     /// How exactly an accelerator multiplies floats in dot products and convolutions.
@@ -43,6 +42,7 @@ impl Default for LowerOptions {
 /// A lowered graph.
 pub struct Program {
     pub text: String,
+    pub host_edits: Vec<HostEdit>,
     /// What each device must be given.
     pub parameters: Vec<TensorType>,
     /// Whether `main` has one more parameter, the `u64` id of the run, for its ordered calls.

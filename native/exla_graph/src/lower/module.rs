@@ -127,6 +127,8 @@ pub fn lower(graph: &Graph, main: &Region, options: &LowerOptions) -> Result<Pro
     let copied = results.iter().fold(0u64, |sum, ty| sum.saturating_add(ty.byte_size() as u64 / 4));
     Ok(Program {
         text: writer.text,
+        // XLA cannot split a custom call over devices.
+        host_edits: if options.sharding.is_none() { writer.host_edits } else { Vec::new() },
         parameters,
         ordered,
         work: work.map(|work| work.saturating_add(copied)),

@@ -53,9 +53,11 @@ impl Writer {
         let element =
             if matches!(reducer, Reducer::All | Reducer::Any) { Pred } else { out.element() };
         let (x, initial) = (self.convert(x, element.working()), self.identity(reducer, element));
+        let start = self.text.len();
         let reduced = self.emit_reduce(&[&x], &[&initial], axes, |w, p| {
             vec![w.combine(reducer.binary(), &p[0], &p[1])]
         });
+        self.offer_reduction(start, reducer, &x, axes, &reduced[0]);
         self.reshape(&reduced[0], out.dims())
     }
 

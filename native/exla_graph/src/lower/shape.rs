@@ -64,12 +64,12 @@ impl Writer {
         if axes.is_sorted() {
             return x.clone();
         }
-        self.rearrange(
-            "transpose",
-            &[x],
-            &format!("permutation = {}", array(axes)),
-            &pick(&x.dims, axes),
-        )
+        let attributes = format!("permutation = {}", array(axes));
+        let result = self.rearrange("transpose", &[x], &attributes, &pick(&x.dims, axes));
+        if x.rank() == 2 {
+            self.transposed_from.insert(result.id, x.clone());
+        }
+        result
     }
 
     /// Swaps `axis` with the last one. Doing so twice restores the order.

@@ -1,15 +1,16 @@
 //! Writes MLIR operations in their generic form.
 
+use std::collections::HashMap;
 use std::fmt::{self, Display, Write};
 
-use super::Precision;
+use super::{HostEdit, Precision};
 use crate::ElementType::{self, F64, Pred, S64, U64};
 use crate::{Class, Dims, TensorType, packing};
 
 /// An SSA value.
 #[derive(Clone)]
 pub struct Value {
-    id: usize,
+    pub id: usize,
     /// The type in the text, which is never packed inside a function.
     pub element: ElementType,
     pub dims: Dims,
@@ -72,13 +73,22 @@ pub fn quoted(bytes: &[u8]) -> String {
 
 pub struct Writer {
     pub text: String,
+    pub host_edits: Vec<HostEdit>,
+    /// For the id of each transposed matrix, the matrix.
+    pub transposed_from: HashMap<usize, Value>,
     pub precision: Precision,
     next_id: usize,
 }
 
 impl Writer {
     pub fn new(precision: Precision) -> Self {
-        Self { text: String::new(), precision, next_id: 0 }
+        Self {
+            text: String::new(),
+            host_edits: Vec::new(),
+            transposed_from: HashMap::new(),
+            precision,
+            next_id: 0,
+        }
     }
 
     pub fn fresh(&mut self, element: ElementType, dims: &[usize]) -> Value {

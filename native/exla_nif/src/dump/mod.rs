@@ -11,7 +11,7 @@ use sha2::{Digest, Sha256};
 use self::format::{Body, Parameter};
 use crate::client::Client;
 use crate::error::{Error, Result};
-use crate::program::{Program, Source};
+use crate::program::{Program, Shortcuts, Source};
 
 pub struct Dump {
     pub source: Source,
@@ -67,6 +67,7 @@ impl Dump {
             parameters,
             aliases: aliases.collect(),
             text: body.stablehlo,
+            on_host: Shortcuts::default(),
             partitions: body.partitions.max(1) as usize,
             ordered: body.ordered,
             short: body.short,

@@ -65,6 +65,7 @@ nifs! {
         reply.later(&COMPUTE, || {
             REAP.drain()?;
             exla_kernels::release_cached_blocks();
+            crate::process::trim_memory();
             exla_ipc::sweep();
             Ok(())
         })

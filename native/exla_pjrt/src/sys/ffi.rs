@@ -57,6 +57,18 @@ pub struct Api {
     pub error_destroy: unsafe extern "C" fn(*mut ErrorDestroyArgs),
     pub handler_register: *const c_void,
     pub stream_get: unsafe extern "C" fn(*mut StreamGetArgs) -> *mut c_void,
+    /// Types, contexts, state and device memory.
+    pub unused: [*const c_void; 6],
+    pub thread_pool_schedule: unsafe extern "C" fn(*mut ScheduleArgs) -> *mut c_void,
+}
+
+#[repr(C)]
+pub struct ScheduleArgs {
+    pub struct_size: usize,
+    pub extension_start: *mut Extension,
+    pub context: *mut c_void,
+    pub task: unsafe extern "C" fn(*mut c_void),
+    pub data: *mut c_void,
 }
 
 #[repr(C)]
@@ -139,8 +151,10 @@ pub struct FfiExtension {
     pub base: PJRT_Extension_Base,
     pub type_register: *const c_void,
     pub user_data_add: *const c_void,
-    pub register_handler: Option<unsafe extern "C" fn(*mut RegisterHandlerArgs) -> *mut PJRT_Error>,
+    pub register_handler: Option<RegisterHandler>,
 }
+
+pub type RegisterHandler = unsafe extern "C" fn(*mut RegisterHandlerArgs) -> *mut PJRT_Error;
 
 #[repr(C)]
 pub struct GpuRegisterArgs {

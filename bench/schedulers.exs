@@ -1,0 +1,67 @@
+defmodule Bench.Schedulers do
+  @moduledoc """
+  The longest that an eager op holds a scheduler.
+
+  The system monitor cannot tell a slow NIF from a thread that the kernel set aside. So this finds,
+  for each op and type, the largest square that runs on the caller's scheduler, and times that.
+  """
+
+  import Bench
+
+  alias EXLA.{Native, NIF, Op, Tensors}
+
+  @label "longest op on a scheduler"
+  @sides for step <- 44..8//-1, do: round(2 ** (step / 4))
+  @types [f: 32, f: 64, f: 16, f: 8, s: 64, u: 8, u: 4]
+
+  @spec run() :: term
+  def run do
+    if wanted?(@label) do
+      all = fn -> for {name, arity} <- ops(), type <- @types, do: longest(name, arity, type) end
+      {seconds, what} = all |> Task.async() |> Task.await(:infinity) |> Enum.max()
+      row(@label, "#{digits(seconds * 1000)} ms", "limit 2 ms", seconds / 0.002, 1.0, what)
+    end
+  end
+
+  defp ops do
+    unary =
+      ~w(exp log sin erf sqrt round transpose reverse sum reduce_max argmax cumulative_sum sort argsort cholesky lu determinant qr eigh svd)a
+
+    Enum.map(unary, &{&1, 1}) ++
+      Enum.map(~w(add pow remainder max less concatenate dot solve)a, &{&1, 2})
+  end
+
+  defp longest(name, arity, type) do
+    Enum.find_value(@sides, {0, ""}, fn side ->
+      operands = List.duplicate(Tensors.operand(matrix(side, type)), arity)
+
+      call =
+        &NIF.eager(
+          &1,
+          Op.new(name, List.duplicate({side, side}, arity), []),
+          operands,
+          nil,
+          nil,
+          nil
+        )
+
+      if call.(nil) != :slow do
+        seconds = median(for _ <- 1..5, do: time(fn -> Native.unwrap!(call.(nil)) end, 1))
+        {seconds, "#{name} of #{Nx.Type.to_string(type)}[#{side}, #{side}]"}
+      end
+    end)
+  end
+
+  # Its diagonal makes it positive definite in every type.
+  defp matrix(side, type) do
+    with nil <- Process.get({side, type}) do
+      noise =
+        if Nx.Type.float?(type), do: Nx.multiply(Nx.sin(Nx.iota({side, side})), 1 / side), else: 0
+
+      tap(
+        Nx.as_type(Nx.add(Nx.multiply(Nx.eye(side), 7), noise), type),
+        &Process.put({side, type}, &1)
+      )
+    end
+  end
+end

@@ -1,0 +1,88 @@
+//! Transposition, in tiles that are turned in registers.
+
+use bytemuck::Pod;
+
+const TILE: usize = 8;
+/// The rows that are filled together, so that each cache line of a column is read once.
+const BAND: usize = 2 * TILE;
+
+type Tile<T> = [[T; TILE]; TILE];
+
+/// Sets element `j` of row `i` to `column(j)[i]`. The rows must be of one length.
+pub fn transpose<'a, 'b, T: Pod>(
+    rows: impl Iterator<Item = &'a mut [T]>,
+    column: impl Fn(usize) -> &'b [T],
+) {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(simd) = pulp::x86::V3::try_new().filter(|_| size_of::<T>() == 4) {
+        return simd.vectorize(
+            #[inline(always)]
+            || {
+                fill(
+                    rows,
+                    column,
+                    #[inline(always)]
+                    |tile| bytemuck::cast(turn_words(simd, bytemuck::cast(tile))),
+                )
+            },
+        );
+    }
+    fill(rows, column, |tile| std::array::from_fn(|i| std::array::from_fn(|j| tile[j][i])));
+}
+
+#[inline(always)]
+fn fill<'a, 'b, T: Pod>(
+    mut rows: impl Iterator<Item = &'a mut [T]>,
+    column: impl Fn(usize) -> &'b [T],
+    turn: impl Fn(Tile<T>) -> Tile<T>,
+) {
+    for top in (0..).step_by(BAND) {
+        let mut band: [&mut [T]; BAND] = Default::default();
+        let height = band.iter_mut().zip(&mut rows).map(|(slot, row)| *slot = row).count();
+        let width = band[0].len();
+        let (whole_height, whole_width) = (height - height % TILE, width - width % TILE);
+
+        for left in (0..whole_width).step_by(TILE) {
+            for first in (0..whole_height).step_by(TILE) {
+                let mut tile = [[T::zeroed(); TILE]; TILE];
+                for (j, line) in tile.iter_mut().enumerate() {
+                    line.copy_from_slice(&column(left + j)[top + first..][..TILE]);
+                }
+                for (row, line) in band[first..][..TILE].iter_mut().zip(turn(tile)) {
+                    row[left..][..TILE].copy_from_slice(&line);
+                }
+            }
+        }
+        for (i, row) in band[..height].iter_mut().enumerate() {
+            let rest = if i < whole_height { whole_width } else { 0 };
+            (rest..width).for_each(|j| row[j] = column(j)[top + i]);
+        }
+        if height < BAND {
+            return;
+        }
+    }
+}
+
+/// Interleaves words, then pairs of them, and then halves of registers.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn turn_words(
+    simd: pulp::x86::V3,
+    lines: [std::arch::x86_64::__m256; TILE],
+) -> [std::arch::x86_64::__m256; TILE] {
+    let (avx, mut quads, mut turned) = (simd.avx, lines, lines);
+    for i in [0, 4] {
+        let [a, b, c, d] = [lines[i], lines[i + 1], lines[i + 2], lines[i + 3]];
+        let low = [avx._mm256_unpacklo_ps(a, b), avx._mm256_unpacklo_ps(c, d)];
+        let high = [avx._mm256_unpackhi_ps(a, b), avx._mm256_unpackhi_ps(c, d)];
+        for (at, [first, second]) in [(i, low), (i + 2, high)] {
+            quads[at] = avx._mm256_shuffle_ps::<0x44>(first, second);
+            quads[at + 1] = avx._mm256_shuffle_ps::<0xEE>(first, second);
+        }
+    }
+    for i in 0..4 {
+        turned[i] = avx._mm256_permute2f128_ps::<0x20>(quads[i], quads[i + 4]);
+        turned[i + 4] = avx._mm256_permute2f128_ps::<0x31>(quads[i], quads[i + 4]);
+    }
+    turned
+}

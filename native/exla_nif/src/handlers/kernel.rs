@@ -1,0 +1,45 @@
+//! Host kernels, called from compiled code.
+
+use exla_kernels::{Input, Output};
+use exla_pjrt::handler::{Call, Handler};
+
+use super::access::{Access, host_slice, host_slice_mut};
+use crate::error::{Result, refuse};
+
+pub struct Kernel;
+
+impl Handler for Kernel {
+    fn call(call: Call<'_>) -> Result<(), String> {
+        run(&call).map_err(|error| error.to_string())
+    }
+}
+
+fn run(call: &Call<'_>) -> Result<()> {
+    let name = Access::on_host(call).text("op")?;
+    let Some(op) = exla_graph::parse_host_op(name) else { refuse!("there is no kernel {name:?}") };
+    let types: Vec<_> = call.arguments.iter().map(|operand| &operand.ty).collect();
+    let results = exla_graph::infer(&op, &types, None)?;
+    if !results.iter().eq(call.results.iter().map(|result| &result.ty))
+        || !exla_kernels::supports(&op, &types, &results)
+    {
+        refuse!("the operands and results do not suit {name}");
+    }
+    // SAFETY: XLA keeps the operands until the handler returns, and results overlap nothing.
+    let (inputs, mut outputs): (Vec<_>, Vec<_>) = unsafe {
+        let inputs = call
+            .arguments
+            .iter()
+            .map(|operand| Input { ty: &operand.ty, bytes: host_slice(operand) });
+        let outputs = call
+            .results
+            .iter()
+            .map(|result| Output { ty: &result.ty, bytes: host_slice_mut(result) });
+        (inputs.collect(), outputs.collect())
+    };
+    let kernel = || exla_kernels::run(&op, &inputs, &mut outputs);
+    match exla_kernels::with_helpers(&|task| call.offer(task), kernel) {
+        // Compiled code raises for no value. The solution is not finite.
+        Err(exla_kernels::Error::Singular) => Ok(()),
+        outcome => Ok(outcome?),
+    }
+}

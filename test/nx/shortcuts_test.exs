@@ -1,0 +1,110 @@
+defmodule EXLA.ShortcutsTest do
+  # On the host, compiled code has our kernels do small programs, products and long reductions.
+  # On `:device` it is all XLA's, which is the reference.
+  use EXLA.Test.NxCase, async: true
+
+  import Nx.Defn
+
+  alias EXLA.{DeviceBuffer, Executable, Graph, Typespec}
+
+  # Small whole numbers, so that every sum is exact in any order.
+  defp numbers(shape, type \\ :f32) do
+    Nx.iota(shape) |> Nx.multiply(7919) |> Nx.remainder(13) |> Nx.subtract(6) |> Nx.as_type(type)
+  end
+
+  defp assert_same(fun, arguments) do
+    [ours, theirs] =
+      for client <- [:host, :device] do
+        results = Nx.Defn.Composite.flatten_list([EXLA.jit_apply(fun, arguments, client: client)])
+        for x <- results, do: {x.type, x.shape, Nx.to_flat_list(x)}
+      end
+
+    assert ours == theirs
+  end
+
+  test "long reductions, over any axes and with values that are not finite" do
+    for type <- [:f32, :f64, :bf16],
+        x = numbers({5, 70, 41}, type),
+        x <- [x, Nx.put_slice(x, [1, 2, 3], t([[[:nan]], [[:infinity]]], type: type))] do
+      assert_same(
+        fn x ->
+          List.to_tuple(
+            for op <- [:sum, :reduce_max, :reduce_min],
+                axes <- [[2], [1], [2, 1], [0, 1], [0, 2], [0, 1, 2]] do
+              apply(Nx, op, [x, [axes: axes, keep_axes: axes == [1]]])
+            end
+          )
+        end,
+        [x]
+      )
+    end
+  end
+
+  test "products: tiled, batched, of transposes, and transposed" do
+    for type <- [:f32, :f64] do
+      assert_same(
+        fn a, b, c ->
+          shared = Nx.dot(a, [1], a, [1])
+
+          {Nx.dot(a, b), Nx.dot(Nx.transpose(b), Nx.transpose(a)),
+           Nx.transpose(Nx.dot(b, [0], a, [1])), Nx.add(shared, Nx.transpose(shared)),
+           Nx.dot(c, [1], [0], c, [2], [0]), Nx.dot(c, [1, 2], c, [2, 1]),
+           Nx.transpose(Nx.dot(a[0..2], b))}
+        end,
+        [numbers({333, 257}, type), numbers({257, 211}, type), numbers({17, 20, 20}, type)]
+      )
+    end
+  end
+
+  test "a transposed product is the transpose of the product" do
+    [a, b] = [numbers({3, 4}), numbers({4, 5})]
+
+    assert_close(
+      EXLA.jit_apply(&Nx.transpose(Nx.dot(&1, &2)), [a, b]),
+      Nx.transpose(Nx.dot(a, b))
+    )
+  end
+
+  defn iterate(x) do
+    while {x, i = 0}, i < 3 do
+      y =
+        if rem(i, 2) == 0,
+          do: Nx.dot(x, x),
+          else: x - Nx.reduce_max(x, axes: [1], keep_axes: true)
+
+      {Nx.remainder(y, 5), i + 1}
+    end
+  end
+
+  test "kernels inside loops and branches", do: assert_same(&iterate/1, [numbers({80, 80})])
+
+  test "a small program returns arguments, constants and repeated values, and clamps an index" do
+    fun = fn x, index ->
+      y = x |> Nx.multiply(t([1, 2, 3], backend: Nx.BinaryBackend)) |> Nx.add(0.5)
+      {x, y, y, 7, Nx.broadcast(2, {2}), Nx.take(y, index), Nx.as_type(Nx.argmax(y), :u8)}
+    end
+
+    assert_same(fun, [t([4, 6, 5]), t([1, 99])])
+  end
+
+  test "a small program's result is its own, whatever becomes of a slot that it returns" do
+    slot = EXLA.Shared.slot(Nx.template({}, :s32))
+    before = EXLA.jit_apply(& &1, [slot])
+    EXLA.Shared.write(slot, 5)
+    assert_values(before, 0)
+  end
+
+  test "the text and the dump of a program have no kernel in them" do
+    square = Typespec.tensor({:f, 32}, {64, 64})
+    graph = Graph.build([square], &Graph.op(:sum, [Graph.op(:dot, [&1, &1])]))
+    refute Graph.to_stablehlo(graph) =~ "custom_call"
+
+    dump = graph |> Executable.compile() |> Executable.dump()
+    ones = DeviceBuffer.place_on_device(:binary.copy(<<1.0::32-float-native>>, 4096), square)
+
+    for client <- [:host, :device] do
+      [sum] = dump |> Executable.load(client: client) |> Executable.run([ones])
+      assert DeviceBuffer.read(sum) == <<262_144.0::32-float-native>>
+    end
+  end
+end
