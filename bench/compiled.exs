@@ -118,21 +118,21 @@ defmodule Bench.Compiled do
   @spec forward(term, map, map, pid) :: term
   def forward(_event, measurements, _metadata, pid), do: send(pid, {:compiled, measurements})
 
-  defp layers(x, w, count),
-    do:
-      Enum.reduce(1..count, x, fn _, x ->
-        x |> Nx.dot(w) |> Nx.add(x) |> Nx.tanh() |> Nx.multiply(x)
-      end)
+  defp layers(x, w, count) do
+    Enum.reduce(1..count, x, fn _, x ->
+      x |> Nx.dot(w) |> Nx.add(x) |> Nx.tanh() |> Nx.multiply(x)
+    end)
+  end
 
   defp lowering(nodes) do
     template = Nx.template({16, 16}, :f32)
 
     runs =
-      for _ <- 1..3,
-          do:
-            compilation(fn ->
-              EXLA.compile(&layers(&1, &2, div(nodes, 4)), [template, template], cache: false)
-            end)
+      for _ <- 1..3 do
+        compilation(fn ->
+          EXLA.compile(&layers(&1, &2, div(nodes, 4)), [template, template], cache: false)
+        end)
+      end
 
     report(
       "lowering #{nodes} nodes",

@@ -24,8 +24,8 @@ defmodule Bench.Embeddings do
   def run, do: if(wanted?(@label), do: compare(Files.folder!(nil)))
 
   defp compare(folder) do
-    {vocabulary, weights} =
-      {Tokenizer.load(folder), Nx.backend_copy(Files.weights(folder), EXLA.Backend)}
+    vocabulary = Tokenizer.load(folder)
+    weights = Nx.backend_copy(Files.weights(folder), EXLA.Backend)
 
     ids = Nx.tensor(Enum.map(@texts, &Tokenizer.encode(vocabulary, &1, 64)))
     embed = EXLA.jit(&Model.embed/2)

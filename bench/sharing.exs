@@ -20,9 +20,8 @@ remote =
         )
       end
 
-      {tensor, receiver} =
-        {:persistent_term.get({:tensor, size}),
-         Node.spawn(other, __MODULE__, :receiver, [self(), size])}
+      tensor = :persistent_term.get({:tensor, size})
+      receiver = Node.spawn(other, __MODULE__, :receiver, [self(), size])
 
       step = fn ->
         send(receiver, Nx.to_pointer(tensor, mode: :ipc))
@@ -173,10 +172,10 @@ defmodule Bench.Sharing do
     warm_up = EXLA.Shared.publish({part})
     for peer <- peers, do: Peer.call(peer, Bench.Remote, :compute, [warm_up])
 
-    for peer <- peers,
-        do:
-          Peer.call(peer, :persistent_term, :erase, [:model]) &&
-            Peer.call(peer, EXLA.Native, :collect_garbage, [])
+    for peer <- peers do
+      Peer.call(peer, :persistent_term, :erase, [:model]) &&
+        Peer.call(peer, EXLA.Native, :collect_garbage, [])
+    end
 
     Process.sleep(500)
     before = proportional.()

@@ -7,9 +7,9 @@ defmodule Demo.Network do
 
   defp f32(shape), do: Typespec.tensor({:f, 32}, shape)
 
-  defp constant(values, shape),
-    do:
-      Graph.constant(for(value <- values, into: <<>>, do: <<value::float-32-native>>), f32(shape))
+  defp constant(values, shape) do
+    Graph.constant(for(value <- values, into: <<>>, do: <<value::float-32-native>>), f32(shape))
+  end
 
   defp compile(typespecs, fun), do: Executable.compile(Graph.build(typespecs, fun), client: :host)
 

@@ -39,8 +39,9 @@ defmodule EXLA.DeviceBuffer do
           keyword
         ) :: t
   def place_on_device(data, typespec, client \\ nil, device_id \\ nil, options \\ []) do
-    {bytes, place, mode} =
-      {Typespec.to_bytes!(data, typespec), Client.place(client, device_id), shared_mode(options)}
+    bytes = Typespec.to_bytes!(data, typespec)
+    place = Client.place(client, device_id)
+    mode = shared_mode(options)
 
     native_type = Typespec.to_native(typespec)
     new(Native.call!(&NIF.buffer_from_binary(&1, bytes, native_type, place, mode)), typespec)
@@ -113,8 +114,9 @@ defmodule EXLA.DeviceBuffer do
   """
   @spec copy_to_device(t, Client.t() | atom, non_neg_integer | nil, keyword) :: t
   def copy_to_device(%__MODULE__{} = buffer, client, device_id \\ nil, options \\ []) do
-    {%{ref: ref}, place, mode} =
-      {Remote.localize(buffer), Client.place(client, device_id), shared_mode(options)}
+    %{ref: ref} = Remote.localize(buffer)
+    place = Client.place(client, device_id)
+    mode = shared_mode(options)
 
     new(Native.call!(&NIF.buffer_copy(&1, ref, place, mode)), buffer.typespec)
   end

@@ -78,18 +78,9 @@ defmodule EXLA.Graph do
     typespecs = typespecs(operands)
     op = Op.new(name, Enum.map(typespecs, & &1.shape), options)
 
-    results =
-      Native.unwrap!(NIF.infer(op, Enum.map(typespecs, &Typespec.to_native/1), options[:type]))
-
-    with [value] <-
-           define(
-             {:op, op, options[:type]},
-             operands,
-             [],
-             Enum.map(results, &Typespec.from_native/1)
-           ) do
-      value
-    end
+    inferred = NIF.infer(op, Enum.map(typespecs, &Typespec.to_native/1), options[:type])
+    results = Enum.map(Native.unwrap!(inferred), &Typespec.from_native/1)
+    with [value] <- define({:op, op, options[:type]}, operands, [], results), do: value
   end
 
   @doc "A constant: a number that fills the tensor, or its data as `EXLA.DeviceBuffer` takes it."
@@ -109,14 +100,8 @@ defmodule EXLA.Graph do
   end
 
   def constant(data, typespec) do
-    hd(
-      define(
-        {:constant, Typespec.to_native(typespec), Typespec.to_bytes!(data, typespec)},
-        [],
-        [],
-        [typespec]
-      )
-    )
+    node = {:constant, Typespec.to_native(typespec), Typespec.to_bytes!(data, typespec)}
+    hd(define(node, [], [], [typespec]))
   end
 
   @doc "Runs `then` if the scalar `condition` is not zero, or else `otherwise`. Returns the list of their results."

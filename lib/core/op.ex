@@ -17,48 +17,32 @@ defmodule EXLA.Op do
   @cumulative Map.new([:sum, :product, :max, :min], &{:"cumulative_#{&1}", &1})
   @window_options [:window_dimensions, :strides, :padding, :window_dilations]
 
-  @options Map.merge(
-             %{
-               iota: [:shape, :axis],
-               eye: [:shape],
-               reshape: [:shape],
-               broadcast: [:shape, :axes],
-               transpose: [:axes],
-               reverse: [:axes],
-               pad: [:padding],
-               slice: [:lengths, :strides],
-               top_k: [:k],
-               dot: [:contract_axes, :batch_axes],
-               conv:
-                 [
-                   :strides,
-                   :padding,
-                   :input_dilation,
-                   :kernel_dilation,
-                   :feature_group_size,
-                   :batch_group_size
-                 ] ++
-                   [:input_permutation, :kernel_permutation, :output_permutation],
-               triangular_solve: [:lower, :left_side, :transform_a],
-               qr: [:mode],
-               svd: [:full_matrices?]
-             },
-             for {names, options} <- [
-                   {[:concatenate, :stack, :take, :take_along_axis], [:axis]},
-                   {[:gather, :indexed_add, :indexed_put], [:axes]},
-                   {Map.keys(@reducers), [:axes, :keep_axes]},
-                   {[:argmax, :argmin], [:axis, :keep_axis, :tie_break]},
-                   {Map.keys(@cumulative), [:axis, :reverse]},
-                   {[:window_scatter_max, :window_scatter_min | Map.keys(@windows)],
-                    @window_options},
-                   {[:sort, :argsort], [:axis, :direction]},
-                   {[:fft, :ifft], [:axis, :length, :eps]}
-                 ],
-                 name <- names,
-                 into: %{} do
-               {name, options}
-             end
-           )
+  @conv_options ~w(strides padding input_dilation kernel_dilation feature_group_size
+                   batch_group_size input_permutation kernel_permutation output_permutation)a
+
+  groups = [
+    {[:iota], [:shape, :axis]},
+    {[:eye, :reshape], [:shape]},
+    {[:broadcast], [:shape, :axes]},
+    {[:pad], [:padding]},
+    {[:slice], [:lengths, :strides]},
+    {[:concatenate, :stack, :take, :take_along_axis], [:axis]},
+    {[:transpose, :reverse, :gather, :indexed_add, :indexed_put], [:axes]},
+    {Map.keys(@reducers), [:axes, :keep_axes]},
+    {[:argmax, :argmin], [:axis, :keep_axis, :tie_break]},
+    {Map.keys(@cumulative), [:axis, :reverse]},
+    {[:window_scatter_max, :window_scatter_min | Map.keys(@windows)], @window_options},
+    {[:sort, :argsort], [:axis, :direction]},
+    {[:top_k], [:k]},
+    {[:dot], [:contract_axes, :batch_axes]},
+    {[:conv], @conv_options},
+    {[:fft, :ifft], [:axis, :length, :eps]},
+    {[:triangular_solve], [:lower, :left_side, :transform_a]},
+    {[:qr], [:mode]},
+    {[:svd], [:full_matrices?]}
+  ]
+
+  @options for {names, options} <- groups, name <- names, into: %{}, do: {name, options}
 
   @doc "The options that an op takes."
   @spec options(atom) :: [atom]

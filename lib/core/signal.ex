@@ -81,12 +81,10 @@ defmodule EXLA.Signal do
     end
   end
 
-  def stack(other),
-    do:
-      raise(
-        ArgumentError,
-        "expected a non-empty list of pads or pointers, got: #{inspect(other)}"
-      )
+  def stack(other) do
+    raise ArgumentError,
+          "expected a non-empty list of pads or pointers, got: #{inspect(other)}"
+  end
 
   @doc "The slots' values as nested lists. A stack gives one such list for each pad."
   @spec read(t) :: list | non_neg_integer
@@ -202,12 +200,11 @@ defmodule EXLA.Signal do
   end
 
   defp one_of!(options, key, allowed) do
-    if options[key] in allowed,
-      do: options[key],
-      else:
-        raise(
-          ArgumentError,
-          "#{inspect(key)} must be one of #{inspect(allowed)}, got: #{inspect(options[key])}"
-        )
+    if options[key] in allowed do
+      options[key]
+    else
+      raise ArgumentError,
+            "#{inspect(key)} must be one of #{inspect(allowed)}, got: #{inspect(options[key])}"
+    end
   end
 end

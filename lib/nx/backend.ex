@@ -13,8 +13,8 @@ defmodule EXLA.Backend do
 
     * `:client` - by default, `EXLA.Client.default_name/0`
     * `:device_id` - by default, the client's `:default_device_id`
-    * `:shared` - creates the tensor in shared memory, so that exporting it copies nothing. The
-      results of ops on it are not shared
+    * `:shared` - creates the tensor in shared memory, of the host or the GPU, so that exporting it
+      copies nothing. The results of ops on it are not shared
 
   `Nx.to_pointer/2` and `Nx.from_pointer/5` take the options of `EXLA.Pointer`.
   """

@@ -54,10 +54,11 @@ defmodule EXLA.Defn do
       {general, captures} = Captures.abstract(cache_key)
       build = fn -> build(key, vars, fun, captures, options) end
 
-      {if(options.cache,
-         do: fetch_or_build(general, captures, build, {key, options}),
-         else: build.()
-       ), captures}
+      if options.cache do
+        {fetch_or_build(general, captures, build, {key, options}), captures}
+      else
+        {build.(), captures}
+      end
     else
       {:ok, compiled} -> {log_hit(compiled, {key, options}), []}
     end

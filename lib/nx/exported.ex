@@ -30,10 +30,9 @@ defmodule EXLA.Exported do
           else: buffer
       end)
 
-    case for(
-           result <- Executable.run(executable, buffers),
-           do: Tensors.from_buffer(convert(result, {:pred, 8}, {:u, 8}))
-         ) do
+    results = Executable.run(executable, buffers)
+
+    case Enum.map(results, &Tensors.from_buffer(convert(&1, {:pred, 8}, {:u, 8}))) do
       [result] -> result
       results -> List.to_tuple(results)
     end

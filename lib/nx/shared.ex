@@ -167,9 +167,8 @@ defmodule EXLA.Shared do
   def slot(%Nx.Tensor{} = template, options \\ []) do
     options = Keyword.validate!(options, [:permissions, :device_id, client: :host])
 
-    {mode, place} =
-      {Bitwise.bor(Pointer.permissions!(options, 0), 0o600),
-       Client.place(options[:client], options[:device_id])}
+    mode = Bitwise.bor(Pointer.permissions!(options, 0), 0o600)
+    place = Client.place(options[:client], options[:device_id])
 
     Tensors.from_native(
       Tensors.template(template),

@@ -323,6 +323,20 @@ defmodule EXLA.CudaPointerTest do
       end)
     end
 
+    test "a version-1 description of GPU memory is read, up to its maker's absence" do
+      pointer = %Pointer{kind: :ipc, handle: "/exla-#{unique_name()}", data_size: 3}
+      on_exit(fn -> File.rm(segment_path(pointer)) end)
+      File.cp!("test/fixtures/gpu_tensor_v1.bin", segment_path(pointer))
+
+      assert_error(:stale_pointer, ~r/GPU memory is gone/, fn ->
+        open(Cuda.double_peer(), pointer)
+      end)
+
+      assert_error(:cuda, ~r/on GPU-aaaaaaaa-/, fn ->
+        open(Cuda.double_peer(visible: "1"), pointer)
+      end)
+    end
+
     test "an exporter that is stopped gives an error, not a wait without end" do
       [exporter, importer] = [Cuda.double_peer(), Cuda.double_peer()]
       pointer = export(exporter)

@@ -20,9 +20,9 @@ defmodule EXLA.RuntimeTest do
   defp int(value), do: buffer({{:s, 32}, value})
   defp constant(value), do: Graph.constant(value, @scalar)
 
-  defp run(graph, arguments),
-    do:
-      graph |> Executable.compile() |> Executable.run(arguments) |> Enum.map(&elem(values(&1), 1))
+  defp run(graph, arguments) do
+    graph |> Executable.compile() |> Executable.run(arguments) |> Enum.map(&elem(values(&1), 1))
+  end
 
   describe "a buffer" do
     for client <- [:host, :device] do

@@ -62,13 +62,14 @@ defmodule EXLA.TiersTest do
 
       if differs do
         inputs =
-          for x <- operands,
-              do:
-                {x.typespec,
-                 if(x.typespec.shape == kernel.typespec.shape,
-                   do: Enum.at(flat(x), differs),
-                   else: flat(x)
-                 )}
+          for x <- operands do
+            {x.typespec,
+             if(x.typespec.shape == kernel.typespec.shape) do
+               Enum.at(flat(x), differs)
+             else
+               flat(x)
+             end}
+          end
 
         flunk(
           "#{inspect({Enum.at(flat(kernel), differs), Enum.at(flat(xla), differs)})} at #{differs} of #{inspect(inputs, limit: 30)} with #{inspect(options)}"
@@ -81,17 +82,25 @@ defmodule EXLA.TiersTest do
   # The sign of a zero counts, unless it is what is left of a sum.
   defp agree?(a, b, _bound, floor) when a == 0 and b == 0, do: floor == 1
 
-  defp agree?(a, b, bound, floor) when is_float(a) and is_float(b),
-    do:
-      bound > 0 and
-        abs(a - b) <= max(bound * max(abs(b), floor), if(floor < 1, do: floor, else: 0))
+  defp agree?(a, b, bound, floor) when is_float(a) and is_float(b) do
+    bound > 0 and
+      abs(a - b) <=
+        max(
+          bound * max(abs(b), floor),
+          if(floor < 1) do
+            floor
+          else
+            0
+          end
+        )
+  end
 
   defp agree?(_a, _b, _bound, _floor), do: false
 
-  defp bound(type),
-    do:
-      %{{:f, 64} => 1.0e-13, {:f, 32} => 4.0e-6, {:f, 16} => 0.001, {:bf, 16} => 0.008}[type] ||
-        0.25
+  defp bound(type) do
+    %{{:f, 64} => 1.0e-13, {:f, 32} => 4.0e-6, {:f, 16} => 0.001, {:bf, 16} => 0.008}[type] ||
+      0.25
+  end
 
   defp smallest_normal(type), do: if(type == {:f, 64}, do: 2.3e-308, else: 1.2e-38)
 
@@ -115,13 +124,13 @@ defmodule EXLA.TiersTest do
   defp call(:as_type, type, dims),
     do: {[tensor(type, dims)], [type: Enum.random([c: 64, f8_e4m3fn: 8] ++ @reals)]}
 
-  defp call(:select, type, dims),
-    do:
-      {[
-         tensor(Enum.random(@reals), narrowed(dims)),
-         tensor(type, dims),
-         tensor(type, narrowed(dims))
-       ], []}
+  defp call(:select, type, dims) do
+    {[
+       tensor(Enum.random(@reals), narrowed(dims)),
+       tensor(type, dims),
+       tensor(type, narrowed(dims))
+     ], []}
+  end
 
   defp call(:clip, type, dims), do: {[tensor(type, dims), tensor(type, []), tensor(type, [])], []}
 
@@ -181,9 +190,9 @@ defmodule EXLA.TiersTest do
      ]}
   end
 
-  defp call(:put_slice, type, dims),
-    do:
-      {[tensor(type, dims), tensor(type, Enum.map(dims, &Enum.random(1..&1))) | starts(dims)], []}
+  defp call(:put_slice, type, dims) do
+    {[tensor(type, dims), tensor(type, Enum.map(dims, &Enum.random(1..&1))) | starts(dims)], []}
+  end
 
   defp call(name, type, dims) when name in [:take, :take_along_axis] do
     axis = axis(dims)
@@ -242,10 +251,12 @@ defmodule EXLA.TiersTest do
   defp value(_float, use) when use in [:product, :cumulative_product],
     do: Enum.random([1.0, -1.0])
 
-  defp value(_float, _use),
-    do:
-      Enum.random(
-        [0.0, -0.0, 1.0, -1.0, :nan, :infinity, :neg_infinity] ++
-          for(scale <- [0.01, 1, 1, 1, 5, 5, 20], do: scale * :rand.normal())
-      )
+  defp value(_float, _use) do
+    Enum.random(
+      [0.0, -0.0, 1.0, -1.0, :nan, :infinity, :neg_infinity] ++
+        for(scale <- [0.01, 1, 1, 1, 5, 5, 20]) do
+          scale * :rand.normal()
+        end
+    )
+  end
 end

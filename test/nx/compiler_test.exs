@@ -210,11 +210,11 @@ defmodule EXLA.CompilerTest do
 
       assert [_] =
                compilations(fn ->
-                 for n <- 1..2,
-                     do:
-                       assert_values(EXLA.jit_apply(model.(n), [0, [more: t([n * 100])]]), [
-                         112 * n
-                       ])
+                 for n <- 1..2 do
+                   assert_values(EXLA.jit_apply(model.(n), [0, [more: t([n * 100])]]), [
+                     112 * n
+                   ])
+                 end
                end)
     end
 

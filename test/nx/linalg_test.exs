@@ -21,13 +21,17 @@ defmodule EXLA.LinAlgTest do
   defp identity(a), do: Nx.eye(a.shape, type: a.type)
   defp positive(a), do: with(square <- times(a, adjoint(a)), do: Nx.add(square, identity(square)))
 
-  defp same(a, b),
-    do:
-      assert_close(
-        a,
-        Nx.as_type(b, a.type),
-        if(a.type in [f: 64, c: 128], do: 1.0e-10, else: 1.0e-3)
-      )
+  defp same(a, b) do
+    assert_close(
+      a,
+      Nx.as_type(b, a.type),
+      if(a.type in [f: 64, c: 128]) do
+        1.0e-10
+      else
+        1.0e-3
+      end
+    )
+  end
 
   defp orthonormal(q), do: with(gram <- times(adjoint(q), q), do: same(gram, identity(gram)))
 

@@ -13,14 +13,15 @@ defmodule EXLA.SharedTest do
     defstruct [:layers, :activation, :label]
   end
 
-  defp gone?(handle),
-    do:
-      in_process(fn ->
-        try(
-          do: !Shared.open(handle),
-          rescue: (error in EXLA.Error -> error.reason == :stale_pointer)
-        )
-      end)
+  defp gone?(handle) do
+    in_process(fn ->
+      try do
+        !Shared.open(handle)
+      rescue
+        (error in EXLA.Error -> error.reason == :stale_pointer)
+      end
+    end)
+  end
 
   test "any container comes back whole, from one segment" do
     layers = %{
@@ -273,9 +274,8 @@ defmodule EXLA.SharedTest do
 
     test "two programs store, signal, wait and load in a loop, and other pads need no compilation" do
       run = fn ->
-        {pad, refs} =
-          {Signal.new({2, 2}),
-           for(_ <- 1..2, do: Shared.ref(Shared.slot(Nx.template({2}, :s32))))}
+        pad = Signal.new({2, 2})
+        refs = for(_ <- 1..2, do: Shared.ref(Shared.slot(Nx.template({2}, :s32))))
 
         party = fn rank ->
           EXLA.jit_apply(&exchange/5, [

@@ -140,12 +140,11 @@ defmodule EXLA.Client.Config do
   defp check!(options, key, default, expected, valid?) do
     value = Keyword.get(options, key, default)
 
-    if valid?.(value),
-      do: value,
-      else:
-        raise(
-          ArgumentError,
-          "the client option #{inspect(key)} must be #{expected}, got: #{inspect(value)}"
-        )
+    if valid?.(value) do
+      value
+    else
+      raise ArgumentError,
+            "the client option #{inspect(key)} must be #{expected}, got: #{inspect(value)}"
+    end
   end
 end

@@ -27,9 +27,8 @@ defmodule EXLA.Graph.Nodes do
   @doc "Checks the program and lowers it. Takes `:precision`, `:aliases` and `:sharding`."
   @spec lower(t, region, keyword) :: reference
   def lower(%__MODULE__{reversed: reversed}, main, options) do
-    {nodes, native} =
-      {Enum.reverse(reversed),
-       {options[:precision] || :default, options[:aliases] || [], options[:sharding]}}
+    nodes = Enum.reverse(reversed)
+    native = {options[:precision] || :default, options[:aliases] || [], options[:sharding]}
 
     Native.unwrap!(Native.await(&NIF.source_from_graph(&1, nodes, main, native)))
   end

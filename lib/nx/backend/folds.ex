@@ -9,14 +9,8 @@ defmodule EXLA.Backend.Folds do
   @spec reduce(Tensor.t(), Tensor.t(), Tensor.t(), keyword, function) :: Tensor.t()
   def reduce(%Tensor{type: type} = out, tensor, initial, options, fun) do
     if traceable?(fun, type) do
-      %{
-        out
-        | data:
-            Eager.jit(
-              fn {x, initial} -> Nx.reduce(x, initial, [type: type] ++ options, fun) end,
-              [tensor, initial]
-            ).data
-      }
+      fold = fn {x, initial} -> Nx.reduce(x, initial, [type: type] ++ options, fun) end
+      %{out | data: Eager.jit(fold, [tensor, initial]).data}
     else
       axes = Enum.sort(options[:axes] || Nx.axes(tensor))
 
@@ -32,14 +26,8 @@ defmodule EXLA.Backend.Folds do
   @spec window_reduce(Tensor.t(), Tensor.t(), Tensor.t(), tuple, keyword, function) :: Tensor.t()
   def window_reduce(%Tensor{type: type} = out, tensor, initial, window, options, fun) do
     if traceable?(fun, type) do
-      %{
-        out
-        | data:
-            Eager.jit(fn {x, initial} -> Nx.window_reduce(x, initial, window, options, fun) end, [
-              tensor,
-              initial
-            ]).data
-      }
+      fold = fn {x, initial} -> Nx.window_reduce(x, initial, window, options, fun) end
+      %{out | data: Eager.jit(fold, [tensor, initial]).data}
     else
       padded = Nx.pad(tensor, initial, for({low, high} <- options[:padding], do: {low, high, 0}))
       spans = Enum.zip_with(Tuple.to_list(out.shape), options[:strides], &((&1 - 1) * &2 + 1))
@@ -52,9 +40,9 @@ defmodule EXLA.Backend.Folds do
         end
 
       columns =
-        for offset <- offsets,
-            do:
-              padded |> Nx.slice(offset, spans, strides: options[:strides]) |> Nx.reshape({:auto})
+        for offset <- offsets do
+          padded |> Nx.slice(offset, spans, strides: options[:strides]) |> Nx.reshape({:auto})
+        end
 
       fold_rows(out, Nx.stack(columns, axis: 1), initial, fun)
     end

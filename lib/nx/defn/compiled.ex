@@ -62,40 +62,23 @@ defmodule EXLA.Defn.Compiled do
   def run(%__MODULE__{hides_captures?: true} = compiled, captures, hooks, lists) do
     {output, callbacks} = Captures.restore({compiled.output, compiled.callbacks}, captures)
 
-    run(
-      %{compiled | output: output, callbacks: callbacks, hides_captures?: false},
-      captures,
-      hooks,
-      lists
-    )
+    restored = %{compiled | output: output, callbacks: callbacks, hides_captures?: false}
+    run(restored, captures, hooks, lists)
   end
 
   def run(%__MODULE__{executable: %{ref: ref} = executable} = compiled, captures, hooks, lists)
       when node(ref) != node() do
-    run(
-      %{compiled | executable: Executable.localize(executable), device: {0, true}},
-      captures,
-      hooks,
-      lists
-    )
+    local = %{compiled | executable: Executable.localize(executable), device: {0, true}}
+    run(local, captures, hooks, lists)
   end
 
-  def run(
-        %__MODULE__{executable: %{ref: ref, partitions: 1}, callbacks: callbacks} = compiled,
-        captures,
-        hooks,
-        lists
-      ) do
+  def run(%__MODULE__{executable: %{partitions: 1}} = compiled, captures, hooks, lists) do
+    %{executable: %{ref: ref}, device: device, fill?: fill?, callbacks: callbacks} = compiled
     serve = if callbacks != {}, do: &Callbacks.run(elem(callbacks, &1), &2, hooks)
 
     for arguments <- lists do
       ref
-      |> Executable.invoke(
-        operands(compiled, arguments, captures),
-        compiled.device,
-        compiled.fill?,
-        serve
-      )
+      |> Executable.invoke(operands(compiled, arguments, captures), device, fill?, serve)
       |> fill(compiled.output)
     end
   end

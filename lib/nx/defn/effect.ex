@@ -33,15 +33,8 @@ defmodule EXLA.Defn.Effect do
       timeout: timeout
     ]
 
-    through(
-      tensor,
-      &Nx.block(%__MODULE__{attributes: attributes}, [handle(pad), numbers, &1], &1, fn _,
-                                                                                        _,
-                                                                                        _,
-                                                                                        x ->
-        x
-      end)
-    )
+    block = %__MODULE__{attributes: attributes}
+    through(tensor, &Nx.block(block, [handle(pad), numbers, &1], &1, fn _, _, _, x -> x end))
   end
 
   @spec store(Ref.t(), Nx.Tensor.t()) :: Nx.Tensor.t()
@@ -74,12 +67,12 @@ defmodule EXLA.Defn.Effect do
   def handle(%Signal{handle: %DeviceBuffer{} = buffer}), do: Tensors.from_buffer(buffer)
   def handle(%Signal{handle: tensor}), do: tensor
 
-  defp through(tensor, fun),
-    do:
-      tensor
-      |> Nx.devectorize(keep_names: false)
-      |> fun.()
-      |> Nx.vectorize(tensor.vectorized_axes)
+  defp through(tensor, fun) do
+    tensor
+    |> Nx.devectorize(keep_names: false)
+    |> fun.()
+    |> Nx.vectorize(tensor.vectorized_axes)
+  end
 
   defp split({name, value}), do: {name, value}
   defp split(name), do: {name, 0}
@@ -89,12 +82,10 @@ defmodule EXLA.Defn.Effect do
   defp integer!(%Nx.Tensor{shape: {}, type: {kind, _}} = tensor) when kind in [:s, :u],
     do: Nx.as_type(tensor, :s64)
 
-  defp integer!(other),
-    do:
-      raise(
-        ArgumentError,
-        "expected a 32-bit unsigned integer or an integer scalar, got: #{inspect(other)}"
-      )
+  defp integer!(other) do
+    raise ArgumentError,
+          "expected a 32-bit unsigned integer or an integer scalar, got: #{inspect(other)}"
+  end
 end
 
 defimpl EXLA.Signal.Traced, for: Nx.Tensor do
@@ -113,7 +104,7 @@ defimpl Nx.Container, for: EXLA.Signal do
   def reduce(pad, acc, fun), do: fun.(EXLA.Defn.Effect.handle(pad), acc)
 
   @spec serialize(EXLA.Signal.t()) :: no_return
-  def serialize(_pad),
-    do:
-      raise(ArgumentError, "a signal pad cannot be serialized. Send EXLA.Signal.to_pointer(pad)")
+  def serialize(_pad) do
+    raise(ArgumentError, "a signal pad cannot be serialized. Send EXLA.Signal.to_pointer(pad)")
+  end
 end

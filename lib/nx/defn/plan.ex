@@ -17,14 +17,14 @@ defmodule EXLA.Defn.Plan do
 
   @doc "Whether a block has several valid answers."
   @spec ambiguous?(struct) :: boolean
-  def ambiguous?(%module{}),
-    do:
-      module in [
-        Nx.Block.LinAlg.QR,
-        Nx.Block.LinAlg.Eigh,
-        Nx.Block.LinAlg.SVD,
-        Nx.Block.LinAlg.LU
-      ]
+  def ambiguous?(%module{}) do
+    module in [
+      Nx.Block.LinAlg.QR,
+      Nx.Block.LinAlg.Eigh,
+      Nx.Block.LinAlg.SVD,
+      Nx.Block.LinAlg.LU
+    ]
+  end
 
   @doc "Returns the nodes to lower first, in order, and the nodes to replace."
   @spec for_scope(term, EXLA.Client.t()) :: {[Tensor.t()], substitutes}
@@ -57,16 +57,7 @@ defmodule EXLA.Defn.Plan do
   defp substitutes(nodes, blocks) do
     {numbers, state} = Enum.map_reduce(nodes, %{table: %{}, memo: %{}, arguments: nil}, &number/2)
 
-    {factors, _state} =
-      Enum.flat_map_reduce(blocks, state, fn %{data: %{args: [_, arguments, default, _]}} = block,
-                                             state ->
-        {arguments, state} = Enum.map_reduce(arguments, state, &number/2)
-
-        {results, state} =
-          inside(Composite.flatten_list([default]), List.to_tuple(arguments), state)
-
-        {Enum.with_index(results, &{&1, {block, &2}}), state}
-      end)
+    {factors, _state} = Enum.flat_map_reduce(blocks, state, &factors/2)
 
     # A factor that does not depend on the matrix could be any constant in the program.
     factors = Map.new(factors)
@@ -78,6 +69,12 @@ defmodule EXLA.Defn.Plan do
         into: %{} do
       {node.data.id, factor}
     end
+  end
+
+  defp factors(%{data: %{args: [_, arguments, default, _]}} = block, state) do
+    {arguments, state} = Enum.map_reduce(arguments, state, &number/2)
+    {results, state} = inside(Composite.flatten_list([default]), List.to_tuple(arguments), state)
+    {Enum.with_index(results, &{&1, {block, &2}}), state}
   end
 
   # Nodes get the same number if they compute the same thing in the same way.

@@ -39,13 +39,7 @@ defmodule EXLA.Shared.Structure do
     <<count::32-little, rest::binary>> = bytes
     true = count <= @max_atoms
 
-    {names, term} =
-      Enum.map_reduce(1..count//1, rest, fn _,
-                                            <<size::16-little, name::binary-size(size),
-                                              rest::binary>> ->
-        {name, rest}
-      end)
-
+    {names, term} = Enum.map_reduce(1..count//1, rest, fn _, bytes -> take_name(bytes) end)
     names |> Enum.reject(&exists?/1) |> create!()
     # A compressed term could expand without bound.
     <<131, tag, _::binary>> = term
@@ -65,6 +59,8 @@ defmodule EXLA.Shared.Structure do
               ],
               __STACKTRACE__
   end
+
+  defp take_name(<<size::16-little, name::binary-size(size), rest::binary>>), do: {name, rest}
 
   defp put_tensor({@marker, index, names, vectorized}, tensors) do
     tensor = tensors |> elem(index) |> Nx.vectorize(vectorized) |> Nx.rename(names)
@@ -100,12 +96,12 @@ defmodule EXLA.Shared.Structure do
   defp atoms(id, found) when is_pid(id) or is_reference(id) or is_port(id),
     do: atoms(node(id), found)
 
-  defp atoms(fun, found) when is_function(fun),
-    do:
-      atoms(
-        Enum.map([:module, :name, :env], &elem(Function.info(fun, &1), 1)),
-        atoms(node(), found)
-      )
+  defp atoms(fun, found) when is_function(fun) do
+    atoms(
+      Enum.map([:module, :name, :env], &elem(Function.info(fun, &1), 1)),
+      atoms(node(), found)
+    )
+  end
 
   defp atoms(_other, found), do: found
 end

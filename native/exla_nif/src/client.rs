@@ -132,7 +132,8 @@ impl Client {
                 .filter(|line| traits.iter().any(|name| line.starts_with(name)))
                 .collect();
             Ok(format!(
-                "PJRT {:?}, {size} bytes, {:?}\n{} {}\n{} {cpu:?}\nXLA_FLAGS={}",
+                "handlers {}\nPJRT {:?}, {size} bytes, {:?}\n{} {}\n{} {cpu:?}\nXLA_FLAGS={}",
+                handlers::VERSION,
                 plugin.api_version(),
                 plugin.attributes()?,
                 self.main.platform_name()?,

@@ -19,10 +19,10 @@ defmodule EXLA.Test.Churn do
   defp loop(role, mailbox, held) do
     held = Enum.take(step(role, mailbox) ++ held, 3)
 
-    for {byte, buffer} <- held,
-        do:
-          true =
-            DeviceBuffer.read(buffer) == :binary.copy(<<byte>>, elem(buffer.typespec.shape, 0))
+    for {byte, buffer} <- held do
+      true =
+        DeviceBuffer.read(buffer) == :binary.copy(<<byte>>, elem(buffer.typespec.shape, 0))
+    end
 
     if held != [], do: :counters.add(:persistent_term.get(__MODULE__), 1, 1)
     loop(role, mailbox, held)

@@ -116,9 +116,8 @@ defmodule EXLA.Test.Fuzz do
   end
 
   defp random_buffer do
-    {type, dims} =
-      {Enum.random(@types),
-       Enum.random([[], [], [1], [3], [3, 3], [3, 3], [2, 1], [1, 2, 3], [2, 2, 3]])}
+    type = Enum.random(@types)
+    dims = Enum.random([[], [], [1], [3], [3, 3], [3, 3], [2, 1], [1, 2, 3], [2, 2, 3]])
 
     size = Enum.product(dims) * elem(type, 1)
 

@@ -31,12 +31,12 @@ defmodule EXLA.Test.Helpers do
   def unique_name, do: "exla_test_#{System.pid()}_#{System.unique_integer([:positive])}"
 
   @doc "The seed of the property tests. They are repeatable unless EXLA_TEST_SEED says otherwise."
-  def seed(salt),
-    do:
-      :rand.seed(
-        :exsss,
-        {String.to_integer(System.get_env("EXLA_TEST_SEED", "1")), :erlang.phash2(salt), 0}
-      )
+  def seed(salt) do
+    :rand.seed(
+      :exsss,
+      {String.to_integer(System.get_env("EXLA_TEST_SEED", "1")), :erlang.phash2(salt), 0}
+    )
+  end
 
   @doc "`short` in CI, and `long` under `make stress`."
   def rounds(short, long), do: if(System.get_env("EXLA_TEST_LONG"), do: long, else: short)
@@ -44,12 +44,12 @@ defmodule EXLA.Test.Helpers do
   @doc "Starts a node that ends with the test."
   def start_peer(options \\ []), do: tap(apply(Peer, :start, [options]), &stop_on_exit/1)
 
-  def start_connected(count),
-    do:
-      tap(
-        apply(Peer, :start_connected, [count]),
-        &Enum.each(&1, fn peer -> stop_on_exit(peer) end)
-      )
+  def start_connected(count) do
+    tap(
+      apply(Peer, :start_connected, [count]),
+      &Enum.each(&1, fn peer -> stop_on_exit(peer) end)
+    )
+  end
 
   defp stop_on_exit(peer), do: ExUnit.Callbacks.on_exit(fn -> apply(Peer, :stop, [peer]) end)
 

@@ -94,10 +94,10 @@ defmodule EXLA.Test.Cases do
      ]}
   end
 
-  def new(:clip, type),
-    do:
-      {&Nx.clip(&1, &2, Nx.max(&2, &3)),
-       [tensor(shape(), type), tensor({}, type), tensor({}, type)]}
+  def new(:clip, type) do
+    {&Nx.clip(&1, &2, Nx.max(&2, &3)),
+     [tensor(shape(), type), tensor({}, type), tensor({}, type)]}
+  end
 
   def new(:constant, type) do
     constant = tensor({Enum.random(1..9)}, type)
@@ -136,10 +136,10 @@ defmodule EXLA.Test.Cases do
     x = tensor(shape(1), type)
 
     padding =
-      for size <- Tuple.to_list(x.shape),
-          do:
-            {Enum.random(min(1 - div(size + 1, 2), 0)..2),
-             Enum.random(min(1 - div(size, 2), 0)..2), Enum.random(0..2)}
+      for size <- Tuple.to_list(x.shape) do
+        {Enum.random(min(1 - div(size + 1, 2), 0)..2), Enum.random(min(1 - div(size, 2), 0)..2),
+         Enum.random(0..2)}
+      end
 
     {&Nx.pad(&1, &2, padding), [x, tensor({}, type)]}
   end
@@ -156,9 +156,9 @@ defmodule EXLA.Test.Cases do
   def new(:slice, type) do
     x = tensor(shape(1), type)
 
-    {starts, lengths, strides} =
-      {each(x, &Enum.random(0..&1)), each(x, &Enum.random(1..&1)),
-       each(x, fn _ -> Enum.random(1..3) end)}
+    starts = each(x, &Enum.random(0..&1))
+    lengths = each(x, &Enum.random(1..&1))
+    strides = each(x, fn _ -> Enum.random(1..3) end)
 
     {&Nx.slice(&1, starts, lengths, strides: strides), [x]}
   end
@@ -263,20 +263,20 @@ defmodule EXLA.Test.Cases do
       window_dilations: dilations
     ]
 
-    if name == :window_reduce,
-      do:
-        {&Nx.window_reduce(&1, &2, window, options, fn x, acc ->
-           Nx.subtract(Nx.as_type(x, type), Nx.as_type(acc, type))
-         end), [x, tensor({}, type, :mild)]},
-      else: {&apply(Nx, name, [&1, window, options]), [x]}
+    if name == :window_reduce do
+      {&Nx.window_reduce(&1, &2, window, options, fn x, acc ->
+         Nx.subtract(Nx.as_type(x, type), Nx.as_type(acc, type))
+       end), [x, tensor({}, type, :mild)]}
+    else
+      {&apply(Nx, name, [&1, window, options]), [x]}
+    end
   end
 
   def new(name, type) when name in [:window_scatter_max, :window_scatter_min] do
     x = tensor(shape(1), type, :small)
 
-    {window, options} =
-      {List.to_tuple(each(x, &Enum.random(1..&1))),
-       [strides: each(x, fn _ -> Enum.random(1..2) end)]}
+    window = List.to_tuple(each(x, &Enum.random(1..&1)))
+    options = [strides: each(x, fn _ -> Enum.random(1..2) end)]
 
     source = tensor(Nx.window_max(Nx.iota(x.shape), window, options).shape, type, :mild)
     {&apply(Nx, name, [&1, &2, &3, window, options]), [x, source, tensor({}, type, :mild)]}

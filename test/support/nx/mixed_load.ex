@@ -80,12 +80,12 @@ defmodule EXLA.Test.MixedLoad do
 
   defp step(1, _, x, _), do: EXLA.jit_apply(&Nx.multiply(&1, 2), [x])
 
-  defp step(2, _, x, _),
-    do:
-      EXLA.jit_apply(
-        &Nx.runtime_call(&1, &1, fn x, _ -> EXLA.jit_apply(fn x -> Nx.add(x, x) end, [x]) end),
-        [x]
-      )
+  defp step(2, _, x, _) do
+    EXLA.jit_apply(
+      &Nx.runtime_call(&1, &1, fn x, _ -> EXLA.jit_apply(fn x -> Nx.add(x, x) end, [x]) end),
+      [x]
+    )
+  end
 
   defp step(3, _, x, _),
     do: EXLA.jit_apply(&Nx.add(&1, x), [Map.replace(Nx.add(x, 0), :donatable?, true)])
@@ -93,18 +93,15 @@ defmodule EXLA.Test.MixedLoad do
   defp step(4, _, x, _),
     do: double(Nx.from_pointer(EXLA.Backend, Nx.to_pointer(x, lease: 20), :s32, {@size}))
 
-  defp step(5, _, x, _),
-    do:
-      double(
-        Nx.from_pointer(EXLA.Backend, Nx.to_pointer(x, mode: :ipc, lease: 20), :s32, {@size})
-      )
+  defp step(5, _, x, _) do
+    double(Nx.from_pointer(EXLA.Backend, Nx.to_pointer(x, mode: :ipc, lease: 20), :s32, {@size}))
+  end
 
-  defp step(6, _, x, _),
-    do:
-      with(
-        handle <- Shared.publish(x),
-        do: tap(double(Shared.open(handle)), fn _ -> Shared.release(handle) end)
-      )
+  defp step(6, _, x, _) do
+    with(handle <- Shared.publish(x)) do
+      tap(double(Shared.open(handle)), fn _ -> Shared.release(handle) end)
+    end
+  end
 
   defp step(7, _, x, _), do: EXLA.jit_apply(&Nx.add(&1, &1), [x], cache: :rand.uniform(200) > 1)
 

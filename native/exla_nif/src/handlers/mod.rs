@@ -12,6 +12,9 @@ use self::kernel::Kernel;
 use self::ordered::Ordered;
 use crate::error::Result;
 
+/// Raise it when a host edit changes, so that stored code with the old one is compiled again.
+pub const VERSION: u32 = 1;
+
 const ORDERED_TARGET: &str = "exla_ordered";
 
 pub fn register(plugin: &Plugin) -> Result<()> {
