@@ -1,6 +1,6 @@
 defmodule EXLA.ShortcutsTest do
-  # On the host, compiled code has our kernels do small programs, products and long reductions.
-  # On `:device` it is all XLA's, which is the reference.
+  # On the host, compiled code has our kernels do small programs, products, softmax and long
+  # reductions. On `:device` it is all XLA's, which is the reference.
   use EXLA.Test.NxCase, async: true
 
   import Nx.Defn
@@ -63,6 +63,54 @@ defmodule EXLA.ShortcutsTest do
       EXLA.jit_apply(&Nx.transpose(Nx.dot(&1, &2)), [a, b]),
       Nx.transpose(Nx.dot(a, b))
     )
+  end
+
+  describe "softmax" do
+    defp powers(x, axis \\ -1), do: Nx.exp(Nx.subtract(x, along(:reduce_max, x, axis)))
+    defp along(op, x, axis \\ -1), do: apply(Nx, op, [x, [axes: [axis], keep_axes: true]])
+
+    defp assert_near(fun, x) do
+      [ours, theirs] =
+        for client <- [:host, :device],
+            do: Nx.backend_copy(EXLA.jit_apply(fun, [x], client: client), EXLA.Backend)
+
+      assert Nx.to_number(Nx.all_close(ours, theirs, rtol: 4.0e-6, atol: 0, equal_nan: true)) == 1
+    end
+
+    test "in each way of writing it, for any row length, and with values that are not finite" do
+      odd = t([:nan, :infinity, :neg_infinity, -3.0e38, 3.0e38])
+
+      for shape <- [{7, 100, 41}, {300, 1000}, {7, 50_257}],
+          finish <- [
+            &Nx.divide(&1, along(:sum, &1)),
+            &Nx.multiply(Nx.divide(1, along(:sum, &1)), &1),
+            &Nx.multiply(&1, Nx.divide(1.0, along(:sum, &1)))
+          ] do
+        length = elem(shape, tuple_size(shape) - 1)
+        places = t(for row <- 0..4, do: [row * length + 9 * row])
+
+        x =
+          numbers({Nx.size(shape)})
+          |> Nx.indexed_put(places, odd)
+          |> Nx.put_slice([5 * length], Nx.broadcast(t(:neg_infinity), {length}))
+
+        assert_near(&finish.(powers(&1)), Nx.reshape(x, shape))
+      end
+    end
+
+    test "is not confused with what is nearly one" do
+      for fun <- [
+            &Nx.divide(powers(&1, 0), along(:sum, powers(&1, 0), 0)),
+            &then(powers(&1), fn e -> Nx.divide(e, along(:sum, e, 0)) end),
+            &then(powers(&1), fn e -> Nx.divide(e, Nx.sum(e, axes: [-1])) end),
+            &then(powers(&1), fn e -> Nx.divide(e, along(:reduce_max, e)) end),
+            &then(powers(&1), fn e -> Nx.multiply(e, Nx.divide(257, along(:sum, e))) end),
+            &then(Nx.exp(Nx.subtract(along(:reduce_max, &1), &1)), fn e ->
+              Nx.divide(e, along(:sum, e))
+            end)
+          ],
+          do: assert_near(fun, Nx.sin(Nx.iota({70, 70})))
+    end
   end
 
   defn iterate(x) do

@@ -43,8 +43,8 @@ pub use error::{Error, Result};
 pub use graph::{Attribute, CustomCall, Graph, Node, Region, ValueId};
 pub use infer::{Types, infer};
 pub use lower::{
-    HostEdit, KERNEL_TARGET, LowerOptions, Precision, Program, Sharding, apply_host_edits, lower,
-    parse_host_op,
+    HostEdit, KERNEL_TARGET, LowerOptions, Precision, Program, SOFTMAX, Sharding, apply_host_edits,
+    lower, parse_host_op,
 };
 pub use op::*;
 pub use signature::{Signature, parse_signature};

@@ -21,6 +21,7 @@ mod parallel;
 mod reduce;
 mod scan;
 mod sequence;
+mod softmax;
 mod sort;
 mod strided;
 mod tensor;
@@ -32,6 +33,7 @@ pub use error::{Error, Result};
 use exla_graph::{Op, TensorType};
 pub use parallel::{copy_bytes, with_helpers};
 pub use sequence::Sequence;
+pub use softmax::softmax;
 pub use tensor::{Input, Output};
 
 /// Whether [`run`] can do `op`, and is the faster way to. The rest is left to XLA.

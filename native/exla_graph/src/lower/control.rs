@@ -1,13 +1,14 @@
 //! Walks a graph's scopes, and lowers the nodes that have regions or effects.
 
+use super::idioms::Idioms;
 use super::writer::{join, quoted};
 use super::{Value, Writer};
 use crate::ElementType::{Pred, U64};
 use crate::graph::Entry;
 use crate::scopes::{Scopes, is_inlined};
 use crate::{
-    Attribute, Dims, Dot, Graph, Node, Op, Padding, Region, TensorType, ValueId, Window,
-    other_axes, pick, work,
+    Attribute, Dims, Graph, Node, Padding, Region, TensorType, ValueId, Window, other_axes, pick,
+    work,
 };
 
 /// What XLA spends on starting one op.
@@ -18,8 +19,7 @@ pub struct Walker<'a> {
     graph: &'a Graph,
     scopes: &'a Scopes,
     values: Vec<Option<Value>>,
-    /// How many ops take each value.
-    uses: Vec<u32>,
+    idioms: Idioms<'a>,
     /// The run's id, as the latest ordered call returned it. Passing it on keeps them in order.
     pub token: Option<Value>,
     pub work: Option<u64>,
@@ -27,10 +27,8 @@ pub struct Walker<'a> {
 
 impl<'a> Walker<'a> {
     pub fn new(writer: Writer, graph: &'a Graph, scopes: &'a Scopes) -> Self {
-        let mut uses = vec![0; graph.types.len()];
-        graph.entries.iter().flat_map(|entry| &entry.operands).for_each(|&id| uses[id] += 1);
         Self {
-            uses,
+            idioms: Idioms::new(graph),
             writer,
             graph,
             scopes,
@@ -84,12 +82,20 @@ impl<'a> Walker<'a> {
         match &entry.node {
             Node::Parameter(_) => unreachable!("parameters are bound by their regions"),
             Node::Constant(ty, bytes) => vec![self.writer.constant(ty, bytes)],
-            Node::Op(op, _) => match self.transposed_product(op, entry) {
+            Node::Op(op, _) => match self.idioms.transposed_product(op, entry) {
                 Some((swapped, factors)) => {
                     let factors = self.fetch(&factors);
                     self.writer.lower_op(&swapped, &factors, types)
                 }
-                None => self.writer.lower_op(op, &operands, types),
+                None => {
+                    let start = self.writer.text.len();
+                    let results = self.writer.lower_op(op, &operands, types);
+                    if let Some(x) = self.idioms.softmax(entry.values.start) {
+                        let x = self.fetch(&[x]);
+                        self.writer.offer_softmax(start, &x[0], &results[0]);
+                    }
+                    results
+                }
             },
             Node::If(regions) => self.branch(&operands[0], regions, child, types),
             Node::While(regions) => self.repeat(operands, regions, child, types),
@@ -119,27 +125,6 @@ impl<'a> Walker<'a> {
                 results.iter().map(|x| self.writer.unpack(x)).collect()
             }
         }
-    }
-
-    /// If `op` transposes a matrix product that nothing else uses, as gradients do, this is the
-    /// product of the swapped factors. XLA would see to that, but not through a host kernel.
-    fn transposed_product(&self, op: &Op, entry: &Entry) -> Option<(Op, [ValueId; 2])> {
-        let (Op::Transpose { axes }, &[operand]) = (op, &entry.operands[..]) else { return None };
-        let source = &self.graph.entries[self.graph.definitions[operand]];
-        let (Node::Op(Op::Dot(dot), _), &[left, right]) = (&source.node, &source.operands[..])
-        else {
-            return None;
-        };
-        let matrices = [left, right].iter().all(|&id| self.graph.types[id].rank() == 2);
-        (axes[..] == [1, 0] && matrices && dot.left_batch.is_empty() && self.uses[operand] == 1)
-            .then(|| {
-                let (left_contract, right_contract) =
-                    (dot.right_contract.clone(), dot.left_contract.clone());
-                (
-                    Op::Dot(Box::new(Dot { left_contract, right_contract, ..(**dot).clone() })),
-                    [right, left],
-                )
-            })
     }
 
     /// The token, if either of the two scopes from `child` on needs it.

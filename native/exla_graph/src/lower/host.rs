@@ -11,6 +11,9 @@ use crate::{Attribute, Dims, Dot, Linalg, Op, Reducer, other_axes, pick};
 /// The custom call that runs the op in its `op` attribute, which [`parse_host_op`] reads.
 pub const KERNEL_TARGET: &str = "exla_kernel";
 
+/// The one `op` that is no [`Op`]: softmax along the last axis of an `f32` tensor.
+pub const SOFTMAX: &str = "softmax";
+
 /// A part of a program's text, and what to compile in its place on the host.
 #[derive(Clone, Debug)]
 pub struct HostEdit {
@@ -74,6 +77,14 @@ impl Writer {
             && count(&pick(&x.dims, axes)) > 32
         {
             self.offer(start, reducer.name(), &[axes], std::slice::from_ref(x), result);
+        }
+    }
+
+    /// XLA drops the ops that led up to the result, once nothing uses them.
+    pub(super) fn offer_softmax(&mut self, start: usize, x: &Value, result: &Value) {
+        // The kernel splits its work by rows, so a very long one would have a single thread.
+        if count(&x.dims) >= 4096 && (33..=1 << 18).contains(&x.dims[x.rank() - 1]) {
+            self.offer(start, SOFTMAX, &[], std::slice::from_ref(x), result);
         }
     }
 

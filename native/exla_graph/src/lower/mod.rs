@@ -6,6 +6,7 @@
 mod control;
 mod elementwise;
 mod host;
+mod idioms;
 mod indexing;
 mod linalg;
 mod module;
@@ -15,7 +16,7 @@ mod sort;
 mod window;
 mod writer;
 
-pub use self::host::{HostEdit, KERNEL_TARGET, apply_host_edits, parse_host_op};
+pub use self::host::{HostEdit, KERNEL_TARGET, SOFTMAX, apply_host_edits, parse_host_op};
 pub use self::module::{Sharding, lower};
 use self::writer::{Value, Writer};
 use crate::{Op, TensorType};

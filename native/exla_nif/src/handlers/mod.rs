@@ -13,7 +13,7 @@ use self::ordered::Ordered;
 use crate::error::Result;
 
 /// Raise it when a host edit changes, so that stored code with the old one is compiled again.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 const ORDERED_TARGET: &str = "exla_ordered";
 
