@@ -80,7 +80,7 @@ defmodule EXLA.ShortcutsTest do
     test "in each way of writing it, for any row length, and with values that are not finite" do
       odd = t([:nan, :infinity, :neg_infinity, -3.0e38, 3.0e38])
 
-      for shape <- [{7, 100, 41}, {300, 1000}, {7, 50_257}],
+      for shape <- [{7, 100, 41}, {300, 1000}, {7, 8191}],
           finish <- [
             &Nx.divide(&1, along(:sum, &1)),
             &Nx.multiply(Nx.divide(1, along(:sum, &1)), &1),

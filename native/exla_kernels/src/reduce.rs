@@ -13,8 +13,6 @@ use crate::{Input, Output, Result};
 const LANES: usize = 32;
 /// How many elements one accumulator takes before it is set aside.
 const DEPTH: usize = 256;
-/// The most that [`along`] should be given.
-pub const BLOCK: usize = DEPTH * LANES;
 
 pub fn run(reducer: Reducer, x: Input<'_>, axes: &[usize], out: &mut Output<'_>) -> Result<()> {
     let truth = matches!(reducer, Reducer::All | Reducer::Any);
@@ -44,7 +42,7 @@ fn reduce<T: Number>(
     identity: T,
     combine: impl Fn(T, T) -> T + Sync + Copy,
 ) -> Result<()> {
-    let block = if inner == 1 { BLOCK } else { DEPTH };
+    let block = if inner == 1 { DEPTH * LANES } else { DEPTH };
     let blocks = length.div_ceil(block);
     let pass = |out: &mut [T]| {
         for_chunks(out, inner, length.min(block), |start, chunk| {
@@ -70,7 +68,7 @@ fn reduce<T: Number>(
 }
 
 #[inline(always)]
-pub fn along<T: Number>(x: &[T], identity: T, combine: impl Fn(T, T) -> T) -> T {
+fn along<T: Number>(x: &[T], identity: T, combine: impl Fn(T, T) -> T) -> T {
     let (groups, rest) = x.as_chunks::<LANES>();
     let mut total = identity;
     if !groups.is_empty() {

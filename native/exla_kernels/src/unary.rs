@@ -78,9 +78,16 @@ fn sign<T: Number>(value: T) -> T {
 fn simd<O: SimdUnaryOp<f32>>(x: Input<'_>, out: &mut Output<'_>, op: impl Fn() -> O + Sync) {
     for_chunks(out.values::<f32>(), 64, 2, |start, chunk| {
         let values = &x.values()[start..][..chunk.len()];
-        // SAFETY: the layouts are equal, and `map` writes only initialized values.
-        op().map(values, unsafe { &mut *(std::ptr::from_mut(chunk) as *mut [MaybeUninit<f32>]) });
+        // SAFETY: it writes only initialized values.
+        op().map(values, unsafe { as_uninit(chunk) });
     });
+}
+
+/// # Safety
+/// Only initialized values may be written.
+pub unsafe fn as_uninit(values: &mut [f32]) -> &mut [MaybeUninit<f32>] {
+    // SAFETY: the layouts are equal.
+    unsafe { &mut *(std::ptr::from_mut(values) as *mut [MaybeUninit<f32>]) }
 }
 
 /// The vector `tanh` makes -0.0 of 0.0.

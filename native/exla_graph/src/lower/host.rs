@@ -82,8 +82,8 @@ impl Writer {
 
     /// XLA drops the ops that led up to the result, once nothing uses them.
     pub(super) fn offer_softmax(&mut self, start: usize, x: &Value, result: &Value) {
-        // The kernel splits its work by rows, so a very long one would have a single thread.
-        if count(&x.dims) >= 4096 && (33..=1 << 18).contains(&x.dims[x.rank() - 1]) {
+        // The kernel sums a row in one run, which would lose accuracy on a longer one.
+        if count(&x.dims) >= 4096 && (33..=8192).contains(&x.dims[x.rank() - 1]) {
             self.offer(start, SOFTMAX, &[], std::slice::from_ref(x), result);
         }
     }
