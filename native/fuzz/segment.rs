@@ -12,7 +12,10 @@ fn check(segment: &[u8]) {
     let Ok(layout) = Layout::decode("fuzz", segment.len(), read) else { return };
     let room = layout.gpu.map_or(segment.len(), |gpu| gpu.size);
     for (offset, ty) in layout.tensors {
-        assert!(offset.is_multiple_of(ALIGNMENT) && offset.checked_add(ty.byte_size()).is_some_and(|end| end <= room));
+        assert!(
+            offset.is_multiple_of(ALIGNMENT)
+                && offset.checked_add(ty.byte_size()).is_some_and(|end| end <= room)
+        );
     }
 }
 

@@ -47,15 +47,22 @@ struct Cache {
 static CACHE: Mutex<Cache> = Mutex::new(Cache { regions: Vec::new(), bytes: 0 });
 static NEEDS_SWEEP: Condvar = Condvar::new();
 
+fn capacity_for(len: usize) -> Option<usize> {
+    match len {
+        ..CACHED_FROM => Some(len),
+        // Eight sizes to each doubling, so that near sizes share blocks.
+        _ => len.checked_next_multiple_of(1 << (len.ilog2() - 3)),
+    }
+}
+
 impl Block {
+    /// Whether a new block of `len` bytes would now be a reused one, with no fresh pages.
+    pub fn is_cached(len: usize) -> bool {
+        capacity_for(len).is_some_and(|capacity| CACHE.lock().find(capacity).is_some())
+    }
+
     pub fn new(len: usize) -> Result<Self> {
-        let capacity = match len {
-            ..CACHED_FROM => len,
-            // Eight sizes to each doubling, so that near sizes share blocks.
-            _ => len
-                .checked_next_multiple_of(1 << (len.ilog2() - 3))
-                .ok_or(Error::OutOfMemory(len))?,
-        };
+        let capacity = capacity_for(len).ok_or(Error::OutOfMemory(len))?;
         let region = if len < CACHED_FROM { None } else { CACHE.lock().take(capacity) };
         let region = region.or_else(|| Region::allocate(capacity)).or_else(|| {
             release_cached_blocks();
@@ -156,15 +163,17 @@ impl Cache {
     }
 
     /// The latest match, which is the likeliest to be in the processor's cache.
+    fn find(&self, capacity: usize) -> Option<usize> {
+        let oldest = self.regions.len().saturating_sub(CACHE_BLOCKS);
+        let recent =
+            self.regions[oldest..].iter().rposition(|(region, _)| region.capacity == capacity);
+        recent.map(|index| oldest + index)
+    }
+
     fn take(&mut self, capacity: usize) -> Option<Region> {
-        let recent = self
-            .regions
-            .iter()
-            .rev()
-            .take(CACHE_BLOCKS)
-            .position(|(region, _)| region.capacity == capacity)?;
+        let index = self.find(capacity)?;
         self.bytes -= capacity;
-        Some(self.regions.remove(self.regions.len() - 1 - recent).0)
+        Some(self.regions.remove(index).0)
     }
 
     /// Removes the stale regions, and then the oldest until the rest fit.

@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::memory::Memory;
 use crate::program::{Program, Source};
 use crate::run::Aliasing;
-use crate::schedule::SHORT_WORK;
+use crate::schedule::{SHORT_COPY, SHORT_WORK};
 use crate::tensor::Tensor;
 
 const CACHED_PROGRAMS: usize = 2048;
@@ -94,7 +94,12 @@ impl Call {
                 self.route = Route::Xla(PROGRAMS.get(&self.key()));
                 matches!(&self.route, Route::Xla(Some(program)) if program.is_short(&self.operands))
             }
-            _ => self.work <= SHORT_WORK,
+            Route::Alias => true,
+            Route::Kernel => {
+                // Touching fresh pages can take a millisecond for each MiB.
+                let size = self.results[0].byte_size();
+                self.work <= SHORT_WORK && (size <= SHORT_COPY || Block::is_cached(size))
+            }
         }
     }
 

@@ -104,8 +104,8 @@ impl Gpu {
     }
 
     pub(super) fn context(&self) -> Result<CUcontext> {
-        // SAFETY: the arguments are plain values and outputs. The context is never released.
         let retain = || {
+            // SAFETY: the arguments are plain values and outputs. The context is never released.
             unsafe { cuda_get!(cuDevicePrimaryCtxRetain(self.device)) }
                 .map(CUcontext::expose_provenance)
         };
