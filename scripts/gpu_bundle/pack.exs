@@ -92,7 +92,8 @@ defmodule GpuBundle do
       copy(path, "erlang/libraries/#{name}")
     end
 
-    for file <- Path.wildcard("#{@root}/erlang/{#{erts}/bin,libraries}/*"),
+    for folder <- ["#{erts}/bin", "libraries"],
+        file <- Path.wildcard("#{@root}/erlang/#{folder}/*"),
         do: run!("strip", [file])
 
     copy("scripts/gpu_bundle/erl", "erlang/bin/erl")
