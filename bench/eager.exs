@@ -69,8 +69,10 @@ defmodule Bench.Eager do
         report(label, measure([ours: local(fn -> apply(fun, inputs) end)] ++ others), 1.5)
       end
 
+    [{peer, _} | _] = libraries
+
     if length(ratios) == 15,
-      do: row("eager ops, geometric mean", "", "PyTorch", Enum.product(ratios) ** (1 / 15), 1.0)
+      do: row("eager ops, geometric mean", "", "#{peer}", Enum.product(ratios) ** (1 / 15), 1.0)
   end
 
   defp linear_algebra(size) do

@@ -183,6 +183,7 @@ defmodule EXLA.CudaPointerTest do
   end
 
   @tag :gpu
+  @tag :cupy
   test "CuPy reads our tensor, and we read CuPy's" do
     peer = Cuda.gpu_peer()
     python = System.find_executable("python3")
@@ -191,11 +192,13 @@ defmodule EXLA.CudaPointerTest do
     cupy =
       Port.open({:spawn_executable, python}, [
         :binary,
+        :exit_status,
         line: 200,
         args: ["test/support/cupy_peer.py", handle]
       ])
 
-    assert_receive {^cupy, {:data, {:eol, line}}}, 120_000
+    assert_receive {^cupy, message}, 120_000
+    assert {:data, {:eol, line}} = message
     assert ["010203", theirs] = String.split(line)
     pointer = %Pointer{kind: :ipc, handle: Base.decode16!(theirs, case: :lower), data_size: 3}
     assert open(peer, pointer) == {0, <<20, 40, 60>>}
