@@ -57,11 +57,18 @@ macro_rules! with_width {
 /// Runs `$body` compiled for the best vector instructions that this processor has.
 macro_rules! vectorized {
     ($body:expr) => {
-        pulp::Arch::new().dispatch(
+        $crate::number::dispatch(
             #[inline(always)]
             || $body,
         )
     };
+}
+
+/// The bound makes the closure a plain `FnOnce`. Any other kind is called through a shim, which may
+/// not be inlined, and then has only the baseline's instructions.
+#[inline(always)]
+pub fn dispatch<T>(body: impl FnOnce() -> T) -> T {
+    pulp::Arch::new().dispatch(body)
 }
 
 pub trait Plain: bytemuck::Pod + Send + Sync {}
