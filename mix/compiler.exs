@@ -38,7 +38,7 @@ defmodule Mix.Tasks.Compile.ExlaNative do
           "EXLA is built with Cargo, which is not on the PATH. Install Rust from https://rustup.rs, or use the tarball from `make dist`, which needs none"
         )
 
-    target = Path.expand(System.get_env("CARGO_TARGET_DIR") || Path.join(@root, "native/target"))
+    target = Path.expand(Wheels.env("CARGO_TARGET_DIR") || Path.join(@root, "native/target"))
     release = Path.join(target, "release")
     first? = not File.exists?(Path.join(release, "exla_probe"))
     if first?, do: Mix.shell().info("Building EXLA's native code, which takes a few minutes")
@@ -56,7 +56,7 @@ defmodule Mix.Tasks.Compile.ExlaNative do
   defp install_plugins(priv) do
     if plugin = cpu_plugin(), do: install(plugin, Path.join(priv, "xla_cpu_pjrt.so"))
 
-    case System.get_env("XLA_TARGET", "cpu") do
+    case Wheels.env("XLA_TARGET") || "cpu" do
       "cpu" -> :ok
       "cuda" <> major = target when major in ["12", "13"] -> install_cuda(target, priv)
       other -> Mix.raise("XLA_TARGET must be cpu, cuda12 or cuda13, got: #{inspect(other)}")
@@ -65,7 +65,7 @@ defmodule Mix.Tasks.Compile.ExlaNative do
 
   defp cpu_plugin do
     cond do
-      path = System.get_env("EXLA_CPU_PLUGIN") ->
+      path = Wheels.env("EXLA_CPU_PLUGIN") ->
         if File.regular?(path),
           do: path,
           else: Mix.raise("EXLA_CPU_PLUGIN is #{path}, which is not a file")

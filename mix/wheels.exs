@@ -50,6 +50,10 @@ defmodule EXLA.Build.Wheels do
     end)
   end
 
+  @doc "A variable of the environment. One that is empty, as Docker and CI often leave them, is unset."
+  @spec env(String.t()) :: String.t() | nil
+  def env(name), do: with("" <- System.get_env(name), do: nil)
+
   # Links are not followed, and another build may remove its files meanwhile.
   defp walk(path, fun) do
     with {:ok, %{type: type} = stat} when type != :symlink <- File.lstat(path),
@@ -61,8 +65,8 @@ defmodule EXLA.Build.Wheels do
   end
 
   defp cache do
-    System.get_env("EXLA_CACHE_DIR") ||
-      Path.join(System.get_env("XDG_CACHE_HOME") || Path.expand("~/.cache"), "exla")
+    env("EXLA_CACHE_DIR") ||
+      Path.join(env("XDG_CACHE_HOME") || Path.expand("~/.cache"), "exla")
   end
 
   defp pins(target) do
@@ -121,7 +125,7 @@ defmodule EXLA.Build.Wheels do
   end
 
   defp local_wheel(requirement) do
-    if path = System.get_env("EXLA_WHEELS") do
+    if path = env("EXLA_WHEELS") do
       prefix = requirement |> String.replace("-", "_") |> String.replace("==", "-")
       wheels = if File.dir?(path), do: Path.wildcard(Path.join(path, "*.whl")), else: [path]
 

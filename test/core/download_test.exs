@@ -69,8 +69,9 @@ defmodule EXLA.DownloadTest do
     )
   end
 
-  defp compile(path, env \\ []) do
+  defp compile(path, env \\ [], first \\ "") do
     project = """
+    #{first}
     defmodule Project do
       use Mix.Project
       def project, do: [app: :tiny, version: "1.0.0", build_path: "#{path.("build")}"]
@@ -184,6 +185,17 @@ defmodule EXLA.DownloadTest do
       write(path.("own.so"), "own", 0o777)
       assert compile(path, [{"EXLA_CPU_PLUGIN", path.("own.so")}]) == {"", 0}
       assert {mode(priv(path, "xla_cpu_pjrt.so")), mode(path.("own.so"))} == {0o755, 0o777}
+    end
+
+    test "takes a variable that is empty as unset", %{path: path} do
+      pip(path, "cp $whole .")
+      names = ~w(EXLA_CACHE_DIR XDG_CACHE_HOME EXLA_WHEELS EXLA_CPU_PLUGIN XLA_TARGET)
+
+      # A child cannot be started with an empty variable, so it sets them itself.
+      empty = ~s[for name <- #{inspect(names)}, do: System.put_env(name, "")]
+      assert {_, 0} = compile(path, [{"HOME", path.("home")}], empty)
+      assert [_] = File.ls!(path.("home/.cache/exla/plugins"))
+      assert File.read!(priv(path, "xla_cpu_pjrt.so")) == "whole"
     end
 
     test "goes on without a CPU plugin that cannot be had, and gets it later", %{path: path} do

@@ -75,6 +75,15 @@ defmodule EXLA.PluginTest do
     assert_error(:plugin, ~r/needs XLA.*EXLA_CPU_PLUGIN/, fn -> run.(bare, :xla) end)
   end
 
+  test "a plugin's variable that is empty is unset" do
+    assert [cpu_plugin(), Application.app_dir(:exla, "priv/cuda")] ==
+             (on start_peer() do
+                System.put_env(%{"EXLA_CPU_PLUGIN" => "", "EXLA_CUDA_PLUGIN" => ""})
+                [host, cuda] = for name <- [:host, :cuda], do: EXLA.Client.Config.fetch!(name)
+                [host.plugin, hd(String.split(cuda.plugin, "/jax_plugins"))]
+              end)
+  end
+
   test "a wrong configuration is an error that names the option" do
     peer = start_peer()
 

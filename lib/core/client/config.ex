@@ -97,22 +97,25 @@ defmodule EXLA.Client.Config do
   defp sets_up_plugin?(options) do
     options[:plugin_path] != nil or
       (File.exists?(plugin(:host, options)) and
-         (options[:plugin_options] != [] or System.get_env("XLA_FLAGS", "") != ""))
+         (options[:plugin_options] != [] or env("XLA_FLAGS") != nil))
   end
 
   defp plugin(:host, options) do
-    options[:plugin_path] || System.get_env("EXLA_CPU_PLUGIN") ||
+    options[:plugin_path] || env("EXLA_CPU_PLUGIN") ||
       Application.app_dir(:exla, "priv/xla_cpu_pjrt.so")
   end
 
   defp plugin(:cuda, options) do
     path = &Application.app_dir(:exla, "priv/cuda/jax_plugins/xla_cuda#{&1}/xla_cuda_plugin.so")
     installed = if File.exists?(path.(12)), do: path.(12), else: path.(13)
-    options[:plugin_path] || System.get_env("EXLA_CUDA_PLUGIN") || installed
+    options[:plugin_path] || env("EXLA_CUDA_PLUGIN") || installed
   end
 
   defp plugin(:pjrt_plugin, options), do: options[:plugin_path]
   defp plugin(_platform, _options), do: nil
+
+  # A variable that is empty, as Docker and CI often leave them, is unset.
+  defp env(name), do: with("" <- System.get_env(name), do: nil)
 
   defp no_plugin(name, :pjrt_plugin), do: "client #{inspect(name)} needs a :plugin_path"
 
