@@ -5,8 +5,9 @@ defmodule EXLA.AbandonedWorkTest do
   import EXLA.Test.Loops, only: [start_caller: 1, kill_all: 1]
   import EXLA.Test.Observe
   import Nx.Defn
+  import Peer, only: [on: 3]
 
-  alias EXLA.Test.Loops
+  alias EXLA.Test.{Cuda, Late, Loops}
   alias EXLA.{DeviceBuffer, Executable, Graph, Shared, Signal}
 
   # More than the runs of one program that may be under way at once.
@@ -87,6 +88,39 @@ defmodule EXLA.AbandonedWorkTest do
       assert_timeout(fn -> EXLA.jit_apply(&ticking/1, [1], [hooks: %{tick: & &1}] ++ options) end)
       refute_received _
     end
+  end
+
+  # All eager ops go through the same check on their way out of a queue. Those of an accelerator are
+  # the ones whose threads a test can hold up: with reads of results that are late.
+  test "a queued eager op never starts once its caller has died" do
+    peer = Cuda.cpu_plugin_peer()
+
+    started? = fn kill? ->
+      on peer, kill?: kill? do
+        queue = &Loops.start_caller(&1, {EXLA.Native, :await, 1})
+        [x, y] = for device <- 0..1, do: Late.place(<<1, 2, 3, 4>>, device)
+        double = Late.doubler(x)
+        EXLA.Client.reset_peak_memory(:cuda)
+
+        [most, one] = for device <- 0..1, do: Late.hold(device)
+        [late_x, late_y] = [double.(x), double.(y)]
+        threads = 16 + 2 * EXLA.Limits.configure()
+
+        for late <- [late_y | List.duplicate(late_x, threads - 1)],
+            do: queue.(fn -> Late.read(late) end)
+
+        caller = queue.(fn -> Nx.broadcast(EXLA.Tensors.from_buffer(y), {1024, 4096}) end)
+        if kill?, do: Loops.kill_all([caller])
+
+        # One thread is free now, so it is done with the op before it comes to this read.
+        Late.release(one)
+        Late.read(late_y)
+        Late.release(most)
+        EXLA.Client.get_memory_statistics(:cuda).peak >= 1024 * 4096
+      end
+    end
+
+    assert {started?.(true), started?.(false)} == {false, true}
   end
 
   defn ticking(x), do: while(x, x >= 0, do: observe(x, :tick))

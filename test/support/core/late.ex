@@ -12,7 +12,8 @@ defmodule EXLA.Test.Late do
   @size 4096
   @vector {{:u, 8}, {@size}}
 
-  def place(<<_::32>> = bytes), do: Cuda.on_gpu(:binary.copy(bytes, div(@size, 4)))
+  def place(<<_::32>> = bytes, device_id \\ 0),
+    do: Cuda.on_gpu(:binary.copy(bytes, div(@size, 4)), device_id)
 
   @doc "The different groups of four bytes in a buffer."
   def read(buffer, part \\ []),
@@ -20,8 +21,8 @@ defmodule EXLA.Test.Late do
       Enum.join(Enum.uniq(for <<bytes::binary-4 <- DeviceBuffer.read(buffer, part)>>, do: bytes))
 
   @doc "Starts a program that stays in a callback until `release/1`."
-  def hold do
-    {executable, x, test} = {call(true), Cuda.on_gpu(<<0::size(@size)-unit(8)>>), self()}
+  def hold(device_id \\ 0) do
+    {executable, x, test} = {call(true), place(<<0::32>>, device_id), self()}
 
     callback = fn _index, _arguments ->
       send(test, {:held, self()})
@@ -29,7 +30,7 @@ defmodule EXLA.Test.Late do
     end
 
     run = %Run{client: executable.client_name, callback: callback}
-    task = Task.async(fn -> Run.queued(run, executable.ref, [x.ref], {0, false}) end)
+    task = Task.async(fn -> Run.queued(run, executable.ref, [x.ref], {device_id, false}) end)
     receive do: ({:held, pid} when pid == task.pid -> task)
   end
 

@@ -34,9 +34,9 @@ defmodule EXLA.Test.Loops do
   def all, do: [:scalar, :counting, :nested, :in_branch, :on_matrices]
 
   @doc "Starts a process that calls `fun`, and returns once its run is under way or in line."
-  def start_caller(fun) do
+  def start_caller(fun, waiting_in \\ {EXLA.Run, :await, 4}) do
     pid = spawn(fn -> Nx.default_backend(EXLA.Backend) && fun.() end)
-    waiting = [current_function: {EXLA.Run, :await, 4}, status: :waiting]
+    waiting = [current_function: waiting_in, status: :waiting]
     EXLA.Test.Helpers.eventually(fn -> Process.info(pid, Keyword.keys(waiting)) == waiting end)
     pid
   end
