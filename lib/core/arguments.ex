@@ -43,6 +43,37 @@ defmodule EXLA.Arguments do
       else: expected!("a path", path)
   end
 
+  @doc "The option `:lease` in milliseconds, or `nil` if it has no end."
+  @spec lease!(keyword) :: non_neg_integer | nil
+  def lease!(options) do
+    case options[:lease] || 10_000 do
+      :infinity ->
+        nil
+
+      time when is_integer(time) and time in 0..4_294_967_295 ->
+        time
+
+      other ->
+        raise ArgumentError,
+              ":lease must be a number of milliseconds or :infinity, got: #{inspect(other)}"
+    end
+  end
+
+  @spec permissions!(keyword, default) :: non_neg_integer | default when default: term
+  def permissions!(options, default) do
+    case options[:permissions] do
+      nil ->
+        default
+
+      mode when is_integer(mode) and mode in 0..0o777 ->
+        mode
+
+      other ->
+        raise ArgumentError,
+              ":permissions must be a file mode from 0 to 0o777, got: #{inspect(other)}"
+    end
+  end
+
   @spec expected!(String.t(), term) :: no_return
   def expected!(what, actual),
     do: raise(ArgumentError, "expected #{what}, got: #{inspect(actual, limit: 8)}")

@@ -34,7 +34,7 @@ defmodule EXLA.Barrier do
   def to_pointer(barrier, options \\ [])
 
   def to_pointer(%__MODULE__{ref: ref, parties: parties}, options) do
-    lease = options |> Arguments.options!([:lease]) |> Pointer.lease!()
+    lease = options |> Arguments.options!([:lease]) |> Arguments.lease!()
     Pointer.new(Native.call!(&NIF.barrier_export(&1, ref, lease)), 64 * parties)
   end
 

@@ -6,13 +6,10 @@ defmodule EXLA.Cache do
 
   use GenServer
 
-  require Logger
-
   alias EXLA.{Limits, Waiting}
 
   @default_size 1024
   @default_bytes 512 * 1024 * 1024
-  @warn_after 32
   @grace 20
 
   @opaque lock :: {key :: term, reference}
@@ -81,18 +78,22 @@ defmodule EXLA.Cache do
       message: "the call's :timeout passed while its function was being compiled, which goes on"
   end
 
-  @doc "Counts a compilation of the function identified by `code`, and warns once if it is one of many."
-  @spec count_compilation(term, String.t()) :: :ok
-  def count_compilation(code, name) do
-    if request({:count, code}) == @warn_after do
-      Logger.warning(
-        "EXLA has compiled #{name} #{@warn_after} times. Each new shape, type, option or value " <>
-          "captured in a closure needs a compilation. Pad inputs to a few fixed shapes, and pass " <>
-          "changing numbers as arguments"
-      )
-    end
+  @doc "Adds one to the count of `key`, and returns it."
+  @spec count(term) :: pos_integer | nil
+  def count(key), do: request({:count, key})
 
-    :ok
+  @doc """
+  Keeps a small map beside the entries, and returns the one that it replaces. Notes take no room and
+  are never evicted, so there must be few.
+  """
+  @spec note(term, map) :: map | nil
+  def note(key, note) do
+    last = :ets.lookup_element(__MODULE__, {:note, key}, 2, nil)
+    :ets.insert(__MODULE__, {{:note, key}, note})
+    last
+  rescue
+    # The table is gone while this process restarts.
+    ArgumentError -> nil
   end
 
   # Without the server, nothing is cached, but everything still works.
@@ -128,11 +129,10 @@ defmodule EXLA.Cache do
     end
   end
 
-  def handle_call({:count, code}, _from, state) do
-    counts = Map.update(state.counts, code, 1, &(&1 + 1))
+  def handle_call({:count, key}, _from, state) do
+    counts = Map.update(state.counts, key, 1, &(&1 + 1))
 
-    {:reply, counts[code],
-     %{state | counts: if(map_size(counts) > 65_536, do: %{}, else: counts)}}
+    {:reply, counts[key], %{state | counts: if(map_size(counts) > 65_536, do: %{}, else: counts)}}
   end
 
   @impl true

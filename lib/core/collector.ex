@@ -20,7 +20,7 @@ defmodule EXLA.Collector do
   @cost_of_word 0.000005
 
   @spec start_link(term) :: GenServer.on_start()
-  def start_link(_), do: GenServer.start_link(__MODULE__, nil, name: __MODULE__)
+  def start_link(_), do: GenServer.start_link(__MODULE__, nil, name: Native.collector())
 
   @impl true
   def init(nil) do

@@ -14,7 +14,7 @@ defmodule EXLA.DeviceBuffer do
   A buffer that was sent to another node works there for as long as its own node holds it.
   """
 
-  alias EXLA.{Client, Native, NIF, Remote, Typespec}
+  alias EXLA.{Arguments, Client, Native, NIF, Remote, Typespec}
 
   @enforce_keys [:ref, :client_name, :device_id, :typespec]
   defstruct @enforce_keys
@@ -114,7 +114,7 @@ defmodule EXLA.DeviceBuffer do
   """
   @spec copy_to_device(t, Client.t() | atom, non_neg_integer | nil, keyword) :: t
   def copy_to_device(%__MODULE__{} = buffer, client, device_id \\ nil, options \\ []) do
-    %{ref: ref} = Remote.localize(buffer)
+    %{ref: ref} = localize(buffer)
     place = Client.place(client, device_id)
     mode = shared_mode(options)
 
@@ -154,15 +154,26 @@ defmodule EXLA.DeviceBuffer do
   def from_typed({native, native_type}), do: new(native, Typespec.from_native(native_type))
 
   @doc false
+  # A buffer of this node. Another node's becomes a view if the two share memory, or else a copy.
+  @spec localize(t) :: t
+  def localize(%__MODULE__{ref: ref, typespec: typespec} = buffer) when node(ref) != node() do
+    case Remote.view(buffer) do
+      nil -> place_on_device(read(buffer), typespec, :host)
+      view -> new(view, typespec)
+    end
+  end
+
+  def localize(%__MODULE__{} = buffer), do: buffer
+
+  @doc false
   # What the NIF takes for this buffer.
   @spec operand(t) :: reference
   def operand(%__MODULE__{ref: ref}) when node(ref) == node(), do: ref
 
   def operand(%__MODULE__{ref: ref} = buffer) when is_reference(ref),
-    do: Remote.localize(buffer).ref
+    do: localize(buffer).ref
 
-  def operand(other),
-    do: raise(ArgumentError, "expected an EXLA.DeviceBuffer, got: #{inspect(other, limit: 8)}")
+  def operand(other), do: Arguments.expected!("an EXLA.DeviceBuffer", other)
 
   defp shared_mode([]), do: nil
 

@@ -85,8 +85,7 @@ defmodule EXLA.Executable do
         compile_text(text, options)
 
       other ->
-        raise ArgumentError,
-              "expected an EXLA.Graph or StableHLO text, got: #{inspect(other, limit: 8)}"
+        Arguments.expected!("an EXLA.Graph or StableHLO text", other)
     end
   end
 

@@ -47,7 +47,7 @@ defmodule EXLA.Native do
   @spec relieve_pressure() :: :ok
   def relieve_pressure do
     with {:ok, true} <- NIF.memory_collection_due(),
-         collector when is_pid(collector) <- Process.whereis(EXLA.Collector) do
+         collector when is_pid(collector) <- Process.whereis(collector()) do
       {:total_heap_size, words} = Process.info(self(), :total_heap_size)
       if worth_collecting?(words, unwrap!(NIF.memory_held())), do: :erlang.garbage_collect()
       send(collector, :pressure)
@@ -55,6 +55,10 @@ defmodule EXLA.Native do
 
     :ok
   end
+
+  @doc "The name of the process that is sent `:pressure`, if there is one."
+  @spec collector() :: atom
+  def collector, do: :exla_collector
 
   @doc "Whether a heap of so many words is small beside the bytes that collecting it might free."
   @spec worth_collecting?(non_neg_integer, non_neg_integer) :: boolean

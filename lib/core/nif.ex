@@ -75,6 +75,7 @@ defmodule EXLA.NIF do
     pad_read: 2,
     pad_attempt: 5,
     pad_watch: 4,
+    # Only tests count the waiters.
     pad_waiting: 1,
     pad_handle: 2,
     watch_cancel: 1,

@@ -17,7 +17,7 @@ defmodule EXLA.Pointer do
   [Sharing tensors](sharing.md) has the whole contract.
   """
 
-  alias EXLA.{Arguments, Client, DeviceBuffer, Native, NIF, Typespec}
+  alias EXLA.{Arguments, Client, DeviceBuffer, IPC, Native, NIF, Typespec}
 
   defstruct [:kind, :address, :data_size, :handle]
 
@@ -49,8 +49,8 @@ defmodule EXLA.Pointer do
 
   def export(%DeviceBuffer{typespec: typespec} = buffer, options) do
     options = Arguments.options!(options, [:lease, :permissions, :format, mode: :local])
-    {ref, lease} = {DeviceBuffer.operand(buffer), lease!(options)}
-    permissions = permissions!(options, nil)
+    {ref, lease} = {DeviceBuffer.operand(buffer), Arguments.lease!(options)}
+    permissions = Arguments.permissions!(options, nil)
 
     issued =
       case {options[:mode], options[:format]} do
@@ -58,11 +58,7 @@ defmodule EXLA.Pointer do
           Native.call!(&NIF.export_local(&1, ref, lease))
 
         {:ipc, format} when format in [nil, :cuda_ipc] ->
-          report(
-            :export,
-            Typespec.byte_size(typespec),
-            &NIF.export_shared(&1, ref, permissions, format == :cuda_ipc, lease)
-          )
+          IPC.export(ref, Typespec.to_native(typespec), permissions, format == :cuda_ipc, lease)
 
         {mode, format} when mode in [:local, :ipc] ->
           raise ArgumentError,
@@ -87,8 +83,9 @@ defmodule EXLA.Pointer do
     * `:keep_alive` - for a local pointer with no `handle`, which is another library's: a term that
       owns the memory, to be held for as long as the buffer lives
 
-  Another library's memory is checked to be readable now, and is copied unless it is aligned,
-  to 64 bytes on the host and 256 on a GPU. It is up to you that it stays mapped, and that nobody writes it during a computation.
+  Another library's memory is checked to be readable now, and is copied unless it is aligned, to 64
+  bytes on the host and 256 on a GPU. It is up to you that it stays mapped, and that nobody writes
+  it during a computation.
   """
   @spec import(t, Typespec.t(), keyword) :: DeviceBuffer.t()
   def import(pointer, typespec, options \\ [])
@@ -124,21 +121,13 @@ defmodule EXLA.Pointer do
     Native.call!(&NIF.import_issued(&1, handle, address, type, place))
   end
 
-  defp open(%{kind: :ipc, handle: handle}, type, place, _options) when is_binary(handle) do
-    bytes = Typespec.byte_size(Typespec.from_native(type))
-    report(:import, bytes, &NIF.import_shared(&1, handle, type, place))
-  end
+  defp open(%{kind: :ipc, handle: handle}, type, place, _options) when is_binary(handle),
+    do: IPC.import(handle, type, place)
 
   defp open(pointer, _type, _place, _options) do
     raise ArgumentError,
           "expected a :local pointer with an address or an :ipc pointer with a handle, got: #{inspect(pointer)}"
   end
-
-  defp report(action, bytes, call),
-    do:
-      EXLA.Telemetry.sharing(action, fn -> Native.call!(call) end, fn _ ->
-        {%{bytes: bytes}, %{}}
-      end)
 
   @doc """
   Ends a pointer now. Call it in the OS process that made the pointer.
@@ -150,8 +139,7 @@ defmodule EXLA.Pointer do
     if Native.unwrap!(NIF.export_release(handle)), do: :ok, else: :already_released
   end
 
-  def release(other),
-    do: raise(ArgumentError, "expected a pointer that EXLA issued, got: #{inspect(other)}")
+  def release(other), do: Arguments.expected!("a pointer that EXLA issued", other)
 
   @doc false
   @spec new({non_neg_integer | nil, binary}, non_neg_integer) :: t
@@ -165,41 +153,8 @@ defmodule EXLA.Pointer do
   end
 
   @doc false
-  @spec lease!(keyword) :: non_neg_integer | nil
-  def lease!(options) do
-    case options[:lease] || 10_000 do
-      :infinity ->
-        nil
-
-      time when is_integer(time) and time in 0..4_294_967_295 ->
-        time
-
-      other ->
-        raise ArgumentError,
-              ":lease must be a number of milliseconds or :infinity, got: #{inspect(other)}"
-    end
-  end
-
-  @doc false
-  @spec permissions!(keyword, default) :: non_neg_integer | default when default: term
-  def permissions!(options, default) do
-    case options[:permissions] do
-      nil ->
-        default
-
-      mode when is_integer(mode) and mode in 0..0o777 ->
-        mode
-
-      other ->
-        raise ArgumentError,
-              ":permissions must be a file mode from 0 to 0o777, got: #{inspect(other)}"
-    end
-  end
-
-  @doc false
   @spec ipc_handle!(term) :: binary
   def ipc_handle!(%{kind: :ipc, handle: handle}) when is_binary(handle), do: handle
 
-  def ipc_handle!(other),
-    do: raise(ArgumentError, "expected an :ipc pointer, got: #{inspect(other)}")
+  def ipc_handle!(other), do: Arguments.expected!("an :ipc pointer", other)
 end

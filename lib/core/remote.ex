@@ -3,7 +3,7 @@ defmodule EXLA.Remote do
   # Buffers and executables that came in a message from another node. Their references mean nothing
   # here, but still do on that node for as long as it holds them.
 
-  alias EXLA.{DeviceBuffer, Pointer, Typespec}
+  alias EXLA.{Arguments, Client, IPC, Typespec}
 
   # Below this, sending the bytes is quicker than making a segment.
   @shared_from 65_536
@@ -11,32 +11,36 @@ defmodule EXLA.Remote do
   @remedy "Sending a tensor does not keep it alive. Have its node hold on to it, " <>
             "or send EXLA.Shared.portable(tensor)"
 
-  @doc "Returns a buffer of this node: a view if the two nodes share memory, or else a copy."
-  @spec localize(DeviceBuffer.t()) :: DeviceBuffer.t()
-  def localize(%DeviceBuffer{ref: ref, typespec: typespec} = buffer) when node(ref) != node() do
-    view = Typespec.byte_size(typespec) >= @shared_from && view(buffer)
-    view || DeviceBuffer.place_on_device(DeviceBuffer.read(buffer), typespec, :host)
-  end
+  @typedoc "An `EXLA.DeviceBuffer` or an `EXLA.Executable`."
+  @type resource :: %{:ref => reference, optional(atom) => term}
 
-  def localize(%DeviceBuffer{} = buffer), do: buffer
-
-  defp view(buffer) do
-    pointer = call!(buffer, __MODULE__, :export, [buffer, host()])
-    pointer && Pointer.import(pointer, buffer.typespec, client: :host)
+  @doc "A view on a large buffer of a node that shares memory with this one, as the NIF gives it."
+  @spec view(resource) :: {reference, atom, non_neg_integer} | nil
+  def view(%{typespec: typespec} = buffer) do
+    with true <- Typespec.byte_size(typespec) >= @shared_from,
+         %{handle: handle} <- call!(buffer, __MODULE__, :export, [buffer, host()]) do
+      IPC.import(handle, Typespec.to_native(typespec), Client.destination(client: :host))
+    else
+      _ -> nil
+    end
   rescue
     # Distribution may still work, and if the buffer is gone it will say so.
     EXLA.Error -> nil
   end
 
-  @doc "Runs on the buffer's node."
-  @spec export(DeviceBuffer.t(), term) :: Pointer.t() | nil
-  def export(buffer, host) do
-    on_host? = EXLA.Client.fetch!(buffer.client_name).platform == :host
-    if on_host? and host == host(), do: Pointer.export(buffer, mode: :ipc)
+  @doc "Runs on the buffer's node. Nodes of earlier releases call it too, and need a whole pointer."
+  @spec export(resource, term) :: map | nil
+  def export(%{ref: ref, client_name: client, typespec: typespec}, host) do
+    if Client.fetch!(client).platform == :host and host == host() do
+      {nil, handle} =
+        IPC.export(ref, Typespec.to_native(typespec), nil, false, Arguments.lease!([]))
+
+      %{kind: :ipc, address: nil, handle: handle, data_size: Typespec.byte_size(typespec)}
+    end
   end
 
   @doc "Calls a function on the node that `resource` belongs to."
-  @spec call!(%{:ref => reference, optional(atom) => term}, module, atom, list) :: term
+  @spec call!(resource, module, atom, list) :: term
   def call!(%{ref: ref}, module, function, arguments) do
     case :erpc.call(node(ref), __MODULE__, :serve, [ref, module, function, arguments]) do
       {:ok, value} -> value

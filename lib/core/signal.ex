@@ -47,12 +47,12 @@ defmodule EXLA.Signal do
   def to_pointer(pad, options \\ [])
 
   def to_pointer(%__MODULE__{stacked?: false, pads: [ref], shape: shape}, options) do
-    lease = options |> Arguments.options!([:lease]) |> Pointer.lease!()
+    lease = options |> Arguments.options!([:lease]) |> Arguments.lease!()
     Pointer.new(Native.call!(&NIF.pad_export(&1, ref, lease)), 4 * Tuple.product(shape))
   end
 
   def to_pointer(other, _options),
-    do: raise(ArgumentError, "expected a single signal pad, got: #{inspect(other)}")
+    do: Arguments.expected!("a single signal pad", other)
 
   @doc "Opens a pad. It stays valid whatever becomes of the node that made it."
   @spec from_pointer(Pointer.t()) :: t
@@ -81,10 +81,7 @@ defmodule EXLA.Signal do
     end
   end
 
-  def stack(other) do
-    raise ArgumentError,
-          "expected a non-empty list of pads or pointers, got: #{inspect(other)}"
-  end
+  def stack(other), do: Arguments.expected!("a non-empty list of pads or pointers", other)
 
   @doc "The slots' values as nested lists. A stack gives one such list for each pad."
   @spec read(t) :: list | non_neg_integer
@@ -184,7 +181,7 @@ defmodule EXLA.Signal do
           "a signal pad that has been through defn works only there, with `after: tensor`"
   end
 
-  defp pads!(other), do: raise(ArgumentError, "expected a signal pad, got: #{inspect(other)}")
+  defp pads!(other), do: Arguments.expected!("a signal pad", other)
 
   @doc false
   @spec from_native({reference, {Typespec.type(), tuple}}) :: t

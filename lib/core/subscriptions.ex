@@ -60,6 +60,8 @@ defmodule EXLA.Subscriptions do
     {:noreply, schedule(%{subscriptions: subscriptions, timer: nil})}
   end
 
+  def handle_info(_other, state), do: {:noreply, state}
+
   defp notify(%{seen: seen} = subscription, _pid, now) when now in [seen, :unknown],
     do: subscription
 

@@ -23,7 +23,7 @@ defmodule EXLA.Backend do
 
   import Kernel, except: [abs: 1, ceil: 1, floor: 1, max: 2, min: 2, round: 1]
 
-  alias EXLA.Backend.{Blocks, Eager, Folds}
+  alias EXLA.Backend.{Blocks, Eager, Folds, Placement}
   alias EXLA.{Client, DeviceBuffer, Native, NIF, Ops, Pointer, Tensors, Typespec}
   alias Nx.Tensor
 
@@ -237,39 +237,11 @@ defmodule EXLA.Backend do
 
   @impl true
   def concatenate(out, parts, axis),
-    do: Eager.run(out, Ops.translate(:concatenate, out, [together(parts), axis]))
+    do: Eager.run(out, Ops.translate(:concatenate, out, [Placement.together(parts), axis]))
 
   @impl true
   def stack(out, parts, axis),
-    do: Eager.run(out, Ops.translate(:stack, out, [together(parts), axis]))
-
-  # Joining is how the results of several devices are collected, so it moves its parts even where
-  # their client has no automatic transfers.
-  defp together(parts) do
-    places = for %Tensor{data: %__MODULE__{buffer: buffer}} <- parts, do: location(buffer)
-
-    case Enum.dedup(places) do
-      [_, _ | _] ->
-        target = Eager.placement(parts)
-
-        Enum.map(
-          parts,
-          &if(stuck?(&1, target), do: backend_copy(&1, __MODULE__, target), else: &1)
-        )
-
-      _ ->
-        parts
-    end
-  end
-
-  defp location(buffer), do: [client: buffer.client_name, device_id: buffer.device_id]
-
-  defp stuck?(%Tensor{data: %__MODULE__{buffer: %{ref: ref} = buffer}}, target)
-       when node(ref) == node(),
-       do:
-         location(buffer) != target and not Client.fetch!(buffer.client_name).automatic_transfers
-
-  defp stuck?(_tensor, _target), do: false
+    do: Eager.run(out, Ops.translate(:stack, out, [Placement.together(parts), axis]))
 
   @impl true
   defdelegate reduce(out, tensor, initial, options, fun), to: Folds

@@ -4,7 +4,7 @@ defmodule EXLA.Defn do
 
   require Logger
 
-  alias EXLA.Defn.{Build, Captures, CaptureSearch, Closures, Compiled, Lower, Options, Terms}
+  alias EXLA.Defn.{Build, Captures, CaptureSearch, Closures, Compiled, Key, Lower, Options}
   alias EXLA.Graph.Nodes
   alias EXLA.{Cache, Waiting}
 
@@ -31,7 +31,8 @@ defmodule EXLA.Defn do
   @doc "Has Nx prepare a call as usual, and returns what `step` makes of it instead of compiling."
   @spec intercept(function, list, keyword, step) :: term
   def intercept(fun, arguments, options, step) do
-    EXLA.compile(fun, arguments, [{:intercept, step} | options])
+    options = options |> Keyword.put(:compiler, EXLA) |> Options.own(:intercept, step)
+    Nx.Defn.compile(fun, arguments, options)
   catch
     {__MODULE__, result} -> result
   end
@@ -131,7 +132,7 @@ defmodule EXLA.Defn do
   end
 
   defp cache_key(key, vars, options),
-    do: {key, Terms.version(key), Terms.signature(vars), Options.key(options)}
+    do: {key, Key.version(key), Key.signature(vars), Options.key(options)}
 
   defp log_hit(compiled, {key, options}) do
     if options.debug, do: Logger.debug("EXLA cache hit for #{inspect(key)}")

@@ -81,7 +81,7 @@ defmodule EXLA do
   @spec profile(function, list, keyword) :: EXLA.Profile.t()
   def profile(fun, arguments, options \\ []) do
     {path, options} = Keyword.pop(options, :trace)
-    EXLA.Profile.take(path, &jit_apply(fun, arguments, [{:profile, &1} | options]))
+    EXLA.Profile.take(path, &jit_apply(fun, arguments, Options.own(options, :profile, &1)))
   end
 
   @doc """

@@ -42,7 +42,7 @@ defmodule EXLA.Profile do
   @name_width 60
 
   @doc false
-  # `run` makes one compiled call, with the tag that it is given as the option `:profile`.
+  # `run` makes one compiled call, whose report is to be sent under the tag that `run` is given.
   @spec take(Path.t() | nil, (reference -> term)) :: t
   def take(path, run) do
     {path, tag} = {path && Arguments.path!(path), make_ref()}

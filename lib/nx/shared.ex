@@ -19,10 +19,10 @@ defmodule EXLA.Shared do
   application.
   """
 
-  alias EXLA.Defn.{Effect, Terms}
+  alias EXLA.Defn.{Effect, Fill, Options}
   alias EXLA.Shared.{Follower, Loader, Location, Publication, Reader, Ref, Structure, Writer}
-  alias EXLA.{Arguments, Client, DeviceBuffer, Native, NIF, Pointer, Subscriptions}
-  alias EXLA.{Tensors, Typespec}
+  alias EXLA.{Arguments, Client, DeviceBuffer, Native, NIF, Subscriptions}
+  alias EXLA.{Tensors, Terms, Typespec}
 
   @enforce_keys [:segment, :name, :owner_node]
   defstruct @enforce_keys
@@ -266,7 +266,7 @@ defmodule EXLA.Shared do
     is_struct(template, Nx.Tensor) || Arguments.expected!("a tensor or a template", template)
     options = Arguments.options!(options, [:permissions, :device_id, client: :host])
 
-    mode = Bitwise.bor(Pointer.permissions!(options, 0), 0o600)
+    mode = Bitwise.bor(Arguments.permissions!(options, 0), 0o600)
     place = Client.place(options[:client], options[:device_id])
 
     Tensors.from_native(
@@ -297,31 +297,9 @@ defmodule EXLA.Shared do
 
     Keyword.keyword?(options) || Arguments.expected!("options as a keyword list", options)
     slots!(slots)
-    # As in `Nx.Defn.jit/2`, lists and functions are not tensors but part of the program.
-    fixed = Enum.map(arguments, &if(is_list(&1) or is_function(&1), do: {&1}))
-    tensors = for {argument, nil} <- Enum.zip(arguments, fixed), do: argument
-
-    traced = fn slots, tensors ->
-      {arguments, []} =
-        Enum.map_reduce(fixed, Tuple.to_list(tensors), fn
-          nil, [tensor | rest] -> {tensor, rest}
-          {argument}, rest -> {argument, rest}
-        end)
-
-      check_fits!(apply(fun, arguments), slots)
-    end
-
-    EXLA.jit_apply(traced, [slots, List.to_tuple(tensors)], [{:fill, true} | options])
+    {filling, tensors} = Fill.wrap(fun, arguments)
+    EXLA.jit_apply(filling, [slots, tensors], Options.own(options, :fill, true))
     :ok
-  end
-
-  defp check_fits!(result, slots) do
-    unless Nx.compatible?(result, slots) do
-      raise ArgumentError,
-            "the function returns #{inspect(Nx.to_template(result))}, which does not fit #{inspect(Nx.to_template(slots))}"
-    end
-
-    result
   end
 
   @doc "Refers to a slot, for `store/2` and `load/2`. Other slots of the same shape need no new compilation."
@@ -374,7 +352,7 @@ defmodule EXLA.Shared do
   @spec portable(term, keyword) :: term
   def portable(term, options \\ []) do
     lease =
-      options |> Arguments.options!([:lease]) |> Pointer.lease!() ||
+      options |> Arguments.options!([:lease]) |> Arguments.lease!() ||
         raise ArgumentError, "portable/2 needs a finite :lease"
 
     {term, held} =
@@ -383,7 +361,7 @@ defmodule EXLA.Shared do
           if Nx.byte_size(tensor) <= @by_value_up_to do
             {Nx.backend_copy(tensor, Nx.BinaryBackend), held}
           else
-            buffer = EXLA.Remote.localize(buffer)
+            buffer = DeviceBuffer.localize(buffer)
             {Tensors.with_buffer(tensor, buffer), [buffer | held]}
           end
 

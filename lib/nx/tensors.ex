@@ -44,6 +44,18 @@ defmodule EXLA.Tensors do
     %{template | data: %{__struct__: EXLA.Backend, buffer: buffer}}
   end
 
+  @doc "Puts buffers from the NIF into a container of templates."
+  @spec from_natives(list, term) :: term
+  def from_natives([native], %Tensor{} = template), do: from_native(template, native)
+
+  def from_natives(natives, templates) do
+    templates
+    |> Nx.Defn.Composite.traverse(natives, fn template, [native | rest] ->
+      {from_native(template, native), rest}
+    end)
+    |> elem(0)
+  end
+
   @spec from_buffer(DeviceBuffer.t()) :: Tensor.t()
   def from_buffer(%DeviceBuffer{typespec: %{type: type, shape: shape}} = buffer) do
     with_buffer(
@@ -71,6 +83,10 @@ defmodule EXLA.Tensors do
   def template(%Tensor{} = tensor),
     do: Map.replace(%{tensor | data: %Nx.TemplateBackend{}}, :donatable?, false)
 
+  @doc "The tensor's data, padded to whole bytes."
+  @spec to_bytes(Tensor.t()) :: binary
+  def to_bytes(tensor), do: Typespec.to_bytes!(Nx.to_binary(tensor), typespec(tensor))
+
   @doc "One element's bytes. Narrow floats are rounded as Nx rounds them in a list."
   @spec encode(number | Complex.t() | atom, Nx.Type.t()) :: binary
   def encode(number, {kind, bits}) when kind in [:s, :u] and is_integer(number) and bits >= 8,
@@ -79,8 +95,6 @@ defmodule EXLA.Tensors do
   def encode(number, {:f, bits}) when is_number(number) and bits >= 32,
     do: <<number::float-size(bits)-native>>
 
-  def encode(number, type) do
-    tensor = Nx.tensor([number], type: type, backend: Nx.BinaryBackend)
-    Typespec.to_bytes!(Nx.to_binary(tensor), typespec(tensor))
-  end
+  def encode(number, type),
+    do: to_bytes(Nx.tensor([number], type: type, backend: Nx.BinaryBackend))
 end

@@ -123,7 +123,7 @@ defmodule EXLA.NodesTest do
       assert {"ab", <<100_000::32-native>>, true} ==
                (on user do
                   {small, large, sum} = :persistent_term.get(:sent)
-                  view = EXLA.Remote.localize(large)
+                  view = DeviceBuffer.localize(large)
                   shared? = EXLA.Client.get_memory_statistics(:host).shared >= 100_000
 
                   {DeviceBuffer.read(small), DeviceBuffer.read(hd(Executable.run(sum, [large]))),

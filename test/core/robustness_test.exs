@@ -169,7 +169,7 @@ defmodule EXLA.RobustnessTest do
 
         test = self()
         # The collector would free the tensor early, and the limit below counts on its room.
-        :sys.suspend(EXLA.Collector)
+        :sys.suspend(EXLA.Native.collector())
         # This process never collects by itself, since it never runs again.
         spawn(fn ->
           Process.put(:dead, fill.())

@@ -157,6 +157,15 @@ defmodule EXLA.CompilerTest do
     refute log =~ "option :mode"
   end
 
+  test "other libraries' options are not mistaken for those that EXLA passes to itself" do
+    for option <- [profile: true, fill: true, fill: 0.0, intercept: 1.5] do
+      assert_values(EXLA.jit_apply(&Nx.negate/1, [t(1)], [option]), -1)
+      assert_values(EXLA.compile(&Nx.negate/1, [t(1)], [option]).(t(1)), -1)
+    end
+
+    refute_received _
+  end
+
   test "debug logs a miss and then a hit" do
     fun = EXLA.jit(&Nx.add(&1, 4242), debug: true)
 

@@ -2,12 +2,12 @@ defmodule EXLA.Backend.Blocks do
   @moduledoc false
   # `Nx.block/4` outside of compiled code.
 
-  alias EXLA.Backend.{Eager, Eigenvectors}
+  alias EXLA.Backend.{Eager, Eigenvectors, Jit, Placement}
   alias EXLA.{Client, CustomCall, Ops}
 
   @spec run(struct, Nx.Tensor.t() | tuple, list, function) :: Nx.Tensor.t() | tuple
   def run(block, out, arguments, default) do
-    placement = Eager.placement(arguments)
+    placement = Placement.of(arguments)
     client = Client.fetch!(placement[:client])
 
     cond do
@@ -16,7 +16,7 @@ defmodule EXLA.Backend.Blocks do
         compiled(block, out, arguments, default)
 
       client.platform != :host and evaluated_qr?(block, out) ->
-        Eager.jit(fn {matrix} -> default.(block, matrix) end, arguments, precision: :highest)
+        Jit.run(fn {matrix} -> default.(block, matrix) end, arguments, precision: :highest)
 
       native = Ops.translate_block(block, arguments, client.platform) ->
         results = native(block, out, native)
@@ -51,7 +51,7 @@ defmodule EXLA.Backend.Blocks do
     {operands, options} = Enum.split_while(arguments, &(not is_list(&1)))
     out = Nx.Defn.Composite.traverse(out, &EXLA.Tensors.template/1)
 
-    Eager.jit(
+    Jit.run(
       &Nx.block(block, Tuple.to_list(&1) ++ options, out, default),
       Enum.map(operands, &Nx.to_tensor/1)
     )

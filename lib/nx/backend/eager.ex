@@ -2,7 +2,7 @@ defmodule EXLA.Backend.Eager do
   @moduledoc false
   # One op, in one call to the NIF.
 
-  alias EXLA.{Client, Native, NIF, Op, Tensors}
+  alias EXLA.{Native, NIF, Op, Tensors}
   alias Nx.Tensor
 
   @spec run(Tensor.t(), {Op.t(), list}) :: Tensor.t()
@@ -38,47 +38,4 @@ defmodule EXLA.Backend.Eager do
       &Tensors.from_native/2
     )
   end
-
-  @doc "Where an op on these arguments belongs, as options: on an accelerator if any of them is."
-  @spec placement(list) :: keyword
-  def placement(arguments) do
-    buffers =
-      for %Tensor{data: %{buffer: %{ref: ref} = buffer}} <- arguments,
-          node(ref) == node(),
-          do: buffer
-
-    rank = &{&1.typespec.shape != {}, Client.fetch!(&1.client_name).platform != :host}
-
-    case Enum.max_by(buffers, rank, fn -> nil end) do
-      nil -> [client: :host]
-      buffer -> [client: buffer.client_name, device_id: buffer.device_id]
-    end
-  end
-
-  @doc "Compiles and runs `fun` where its arguments are."
-  @spec jit(function, [Tensor.t()], keyword) :: term
-  def jit(fun, arguments, options \\ []) do
-    options = [on_conflict: :force] ++ options ++ jit_options(arguments)
-    EXLA.jit_apply(fun, [undonated(arguments)], options)
-  end
-
-  @doc """
-  Like `jit/3`, for a function that need not be pure: it is traced on every call, and the cache
-  goes by its expression.
-  """
-  @spec trace_and_run(function, [Tensor.t()]) :: {:ok, term} | :untraceable
-  def trace_and_run(fun, arguments) do
-    step = &EXLA.Defn.compile_expression/4
-
-    with {:ok, run} <-
-           EXLA.Defn.intercept(fun, [undonated(arguments)], jit_options(arguments), step) do
-      [result] = run.([Enum.map(arguments, &fn -> &1 end)])
-      {:ok, result}
-    end
-  end
-
-  defp jit_options(arguments), do: [cache: true, expect_many_shapes: true] ++ placement(arguments)
-
-  defp undonated(arguments),
-    do: arguments |> Enum.map(&Map.replace(&1, :donatable?, false)) |> List.to_tuple()
 end

@@ -3,7 +3,7 @@ defmodule EXLA.Backend.Folds do
   # Reductions by an Elixir function. It is compiled if it can be traced. One that needs real values,
   # as those of Nx.Defn.Evaluator do, is called for each element instead.
 
-  alias EXLA.Backend.Eager
+  alias EXLA.Backend.{Jit, Placement}
   alias Nx.Tensor
 
   @spec reduce(Tensor.t(), Tensor.t(), Tensor.t(), keyword, function) :: Tensor.t()
@@ -47,11 +47,11 @@ defmodule EXLA.Backend.Folds do
   end
 
   defp compiled(out, fold, arguments) do
-    with {:ok, result} <- Eager.trace_and_run(fold, arguments), do: %{out | data: result.data}
+    with {:ok, result} <- Jit.trace_and_run(fold, arguments), do: %{out | data: result.data}
   end
 
   defp fold_rows(%Tensor{type: type} = out, %Tensor{shape: {count, length}} = rows, initial, fun) do
-    Nx.with_default_backend({EXLA.Backend, Eager.placement([rows, initial])}, fn ->
+    Nx.with_default_backend({EXLA.Backend, Placement.of([rows, initial])}, fn ->
       fold = fn row -> Enum.reduce(0..(length - 1), initial, &fun.(rows[[row, &1]], &2)) end
       results = for row <- 0..(count - 1), do: row |> fold.() |> Nx.as_type(type)
 

@@ -5,8 +5,8 @@ defmodule EXLA.Defn.Build do
 
   require Logger
 
-  alias EXLA.Defn.{Closures, Compiled, History, Lower, Options, Terms, Trace}
-  alias EXLA.{Cache, Executable, Telemetry, Waiting}
+  alias EXLA.Defn.{Closures, Compiled, History, Key, Lower, Options, Trace}
+  alias EXLA.{Cache, Executable, Telemetry, Terms, Waiting}
 
   @typedoc "The lock on the program's place in the cache, and a function that puts it there."
   @type storage :: {Cache.lock(), (Compiled.t(), non_neg_integer -> term)} | nil
@@ -15,7 +15,7 @@ defmodule EXLA.Defn.Build do
           Compiled.t()
   def run(key, {eval_time, trace}, options, storage, deadline) do
     {lower_time, lowered} = :timer.tc(fn -> Lower.lower(trace, options) end)
-    {code, name} = {Terms.code(key), History.name(key)}
+    {code, name} = {Key.code(key), History.name(key)}
 
     job = %{
       source: lowered.source,
@@ -113,8 +113,7 @@ defmodule EXLA.Defn.Build do
       report |> Map.merge(about) |> Map.put(:origin, origin)
     )
 
-    if code = job.counted_as,
-      do: Cache.count_compilation(code, "#{about.name} (most recently because #{about.change})")
+    if code = job.counted_as, do: History.count(code, about.name, about.change)
 
     if job.debug? do
       Logger.debug(

@@ -2,7 +2,6 @@ defmodule EXLA.Defn.Callbacks do
   @moduledoc false
   # Runs a program's callbacks, in the process that called it.
 
-  alias EXLA.Defn.Compiled
   alias EXLA.Tensors
   alias Nx.Defn.Composite
 
@@ -14,12 +13,12 @@ defmodule EXLA.Defn.Callbacks do
   @spec run(t, list, map) :: list
   def run({:observe, name, default, input}, buffers, hooks) do
     fun = (name && hooks[name]) || default
-    fun.(Compiled.fill(buffers, input))
+    fun.(Tensors.from_natives(buffers, input))
     []
   end
 
   def run({:call, fun, options, input, output}, buffers, _hooks) do
-    result = fun.(Compiled.fill(buffers, input), options)
+    result = fun.(Tensors.from_natives(buffers, input), options)
 
     unless matches?(result, output) do
       raise ArgumentError,

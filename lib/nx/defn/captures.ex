@@ -3,8 +3,8 @@ defmodule EXLA.Defn.Captures do
   # Device tensors and signal pads inside the function to compile. Nx refuses to trace with them, so
   # they become hidden arguments. Nothing that is cached may refer to one.
 
-  alias EXLA.Defn.{Closures, Terms, Trace}
-  alias EXLA.{Signal, Tensors}
+  alias EXLA.Defn.{Closures, Key, Trace}
+  alias EXLA.{Signal, Tensors, Terms}
   alias Nx.Defn.{Composite, Expr}
   alias Nx.Tensor
 
@@ -14,7 +14,7 @@ defmodule EXLA.Defn.Captures do
   @spec abstract(term) :: {term, [t]}
   def abstract(term) do
     {key, {captures, _positions}} =
-      Terms.key_reduce(term, {[], %{}}, fn part, {captures, positions} ->
+      Key.reduce(term, {[], %{}}, fn part, {captures, positions} ->
         if ref = ref(part) do
           known? = is_map_key(positions, ref)
           positions = Map.put_new(positions, ref, map_size(positions))
@@ -40,13 +40,10 @@ defmodule EXLA.Defn.Captures do
     for position <- positions do
       case elem(captures, position) do
         %Signal{} = pad -> {:erlang.ref_to_list(ref(pad)), Signal.read(pad)}
-        tensor -> readable?(tensor) && :erlang.md5(padded(Nx.to_binary(tensor)))
+        tensor -> readable?(tensor) && :erlang.md5(Tensors.to_bytes(tensor))
       end
     end
   end
-
-  defp padded(bytes) when is_binary(bytes), do: bytes
-  defp padded(bits), do: <<bits::bitstring, 0::size(8 - rem(bit_size(bits), 8))>>
 
   @spec readable?(Tensor.t()) :: boolean
   def readable?(%Tensor{data: %{buffer: buffer}}), do: not EXLA.DeviceBuffer.deleted?(buffer)

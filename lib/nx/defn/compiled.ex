@@ -94,7 +94,7 @@ defmodule EXLA.Defn.Compiled do
       with :slow <- if(call.observed?, do: :slow, else: Run.short(ref, operands, device, fill?)) do
         compiled |> describe(call, deadline) |> Run.queued(ref, operands, device)
       end
-      |> fill(compiled.output)
+      |> Tensors.from_natives(compiled.output)
     end
   end
 
@@ -102,7 +102,7 @@ defmodule EXLA.Defn.Compiled do
     shards = Enum.map(lists, &operands(compiled, &1, captures))
 
     for results <- compiled |> describe(call, deadline) |> Run.sharded(ref, shards),
-        do: fill(results, compiled.output)
+        do: Tensors.from_natives(results, compiled.output)
   end
 
   defp describe(%{callbacks: callbacks} = compiled, %{hooks: hooks} = call, deadline) do
@@ -131,17 +131,5 @@ defmodule EXLA.Defn.Compiled do
   defp operands(%{used: used}, arguments, _captures) do
     arguments = List.to_tuple(arguments)
     for position <- used, do: Tensors.operand(elem(arguments, position).())
-  end
-
-  @doc "Puts buffers from the NIF into a container of templates."
-  @spec fill(list, term) :: term
-  def fill([native], %Nx.Tensor{} = template), do: Tensors.from_native(template, native)
-
-  def fill(natives, templates) do
-    templates
-    |> Composite.traverse(natives, fn template, [native | rest] ->
-      {Tensors.from_native(template, native), rest}
-    end)
-    |> elem(0)
   end
 end

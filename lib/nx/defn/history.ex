@@ -2,14 +2,18 @@ defmodule EXLA.Defn.History do
   @moduledoc false
   # Says which of the user's functions is being compiled, and what differs from the last time.
 
-  alias EXLA.Defn.{Captures, Options, Terms, Trace}
+  require Logger
+
+  alias EXLA.Defn.{Captures, Fill, Key, Options, Trace}
   alias EXLA.{Cache, Tensors}
+
+  @warn_after 32
 
   @doc "The name of the function that the user wrote, which Nx and EXLA may have wrapped."
   @spec name(function) :: String.t()
   def name(fun) do
     info = Map.new(:erlang.fun_info(fun))
-    wrapper? = info.module in [Nx.Defn, Nx.Defn.Compiler, EXLA.Shared]
+    wrapper? = info.module in [Nx.Defn, Nx.Defn.Compiler, Fill]
 
     case wrapper? && Enum.find(info.env, &is_function/1) do
       inner when is_function(inner) ->
@@ -31,17 +35,25 @@ defmodule EXLA.Defn.History do
       arguments: Enum.map(arguments, &describe/1),
       captures: Enum.map(hidden, &describe/1),
       options: Options.key(options),
-      closure: :erlang.phash2({elem(Captures.abstract(fun), 0), Terms.version(fun)}),
+      closure: :erlang.phash2({elem(Captures.abstract(fun), 0), Key.version(fun)}),
       read: trace.read
     }
 
-    # These rows are few and small, and sit beside the programs without counting as any.
-    last = :ets.lookup_element(Cache, {__MODULE__, code}, 2, nil)
-    :ets.insert(Cache, {{__MODULE__, code}, now})
-    last && change(last, now)
-  rescue
-    # The table is gone while the cache restarts.
-    ArgumentError -> nil
+    if last = Cache.note(code, now), do: change(last, now)
+  end
+
+  @doc "Counts a compilation of `code`, and warns once if it is one of many."
+  @spec count(integer, String.t(), String.t() | nil) :: :ok
+  def count(code, name, change) do
+    if Cache.count(code) == @warn_after do
+      Logger.warning(
+        "EXLA has compiled #{name} (most recently because #{change}) #{@warn_after} times. " <>
+          "Each new shape, type, option or value captured in a closure needs a compilation. " <>
+          "Pad inputs to a few fixed shapes, and pass changing numbers as arguments"
+      )
+    end
+
+    :ok
   end
 
   defp change(last, now) do

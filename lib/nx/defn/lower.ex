@@ -5,7 +5,7 @@ defmodule EXLA.Defn.Lower do
 
   alias EXLA.Defn.{Callbacks, Effect, FactorCopies, Options, Scope, Signature, Trace}
   alias EXLA.Graph.Nodes
-  alias EXLA.{CustomCall, Op, Ops, Tensors, Typespec}
+  alias EXLA.{CustomCall, Op, Ops, Tensors}
   alias Nx.Defn.{Composite, Expr}
   alias Nx.Tensor
 
@@ -128,14 +128,8 @@ defmodule EXLA.Defn.Lower do
     add(state, {:constant, Tensors.native_type(out), Tensors.encode(number, out.type)}, [])
   end
 
-  defp lower(:tensor, [tensor], _out, state) do
-    add(
-      state,
-      {:constant, Tensors.native_type(tensor),
-       Typespec.to_bytes!(Nx.to_binary(tensor), Tensors.typespec(tensor))},
-      []
-    )
-  end
+  defp lower(:tensor, [tensor], _out, state),
+    do: add(state, {:constant, Tensors.native_type(tensor), Tensors.to_bytes(tensor)}, [])
 
   defp lower(:metadata, [inner, _metadata], out, state),
     do: inner |> flat_values(state) |> shaped_like(out)

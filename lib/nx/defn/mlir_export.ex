@@ -2,7 +2,7 @@ defmodule EXLA.Defn.MlirExport do
   @moduledoc false
   # The ways to call EXLA.to_mlir_module/3: as it is, for a mesh, and from inside another compiler.
 
-  alias EXLA.Defn.{Options, Sharding, Terms}
+  alias EXLA.Defn.{Key, Options, Sharding}
   alias EXLA.{Arguments, Defn}
   alias Nx.Defn.{Composite, Expr}
 
@@ -53,7 +53,7 @@ defmodule EXLA.Defn.MlirExport do
       do: Arguments.expected!("a list of arguments for each device of the mesh", shards)
 
     Sharding.check_count!(mesh, length(shards))
-    signature = fn _key, vars, _fun, _options -> Terms.signature(vars) end
+    signature = fn _key, vars, _fun, _options -> Key.signature(vars) end
 
     case Enum.uniq_by(shards, &Defn.intercept(fun, &1, options, signature)) do
       [shard] ->

@@ -1,23 +1,26 @@
 defmodule EXLA.Defn.Options do
   @moduledoc false
-  # The compiler's options, checked. The fields from `sharding` on are for EXLA's own use.
+  # The compiler's options, checked. Those that are not in `@public` are for EXLA's own use.
 
   require Logger
 
   alias EXLA.{Client, Executable, Waiting}
 
-  defstruct [:client, :device_id, :engine, :sharding, :intercept, :profile] ++
-              [
-                precision: :default,
-                cache: true,
-                debug: false,
-                hooks: %{},
-                timeout: :infinity,
-                telemetry: :long,
-                fill: false,
-                expect_many_shapes: false,
-                without_rules: []
-              ]
+  defstruct client: nil,
+            device_id: nil,
+            engine: nil,
+            precision: :default,
+            cache: true,
+            debug: false,
+            hooks: %{},
+            timeout: :infinity,
+            telemetry: :long,
+            profile: nil,
+            sharding: nil,
+            intercept: nil,
+            fill: false,
+            expect_many_shapes: false,
+            without_rules: []
 
   @type t :: %__MODULE__{
           client: Client.t(),
@@ -50,6 +53,13 @@ defmodule EXLA.Defn.Options do
     Client.device_id!(client, parsed.device_id)
     %{parsed | client: client, engine: parsed.engine || Executable.default_engine()}
   end
+
+  @doc """
+  Adds an option of EXLA's own. It travels under this module's name, since a library may well pass
+  a `:profile` or a `:fill` of its own through.
+  """
+  @spec own(keyword, :profile | :intercept | :fill | :expect_many_shapes, term) :: keyword
+  def own(options, key, value), do: [{__MODULE__, {key, value}} | options]
 
   @doc "Whatever changes the compiled program."
   @spec key(t) :: tuple
@@ -93,10 +103,8 @@ defmodule EXLA.Defn.Options do
   defp put!({:lazy_transfers, mode}, options) when mode in [:opt_in, :always, :never], do: options
   defp put!({:run_options, list}, options) when is_list(list), do: options
 
-  defp put!({key, value}, options)
-       when key in [:intercept, :profile, :fill, :expect_many_shapes, :without_rules],
-       do: %{options | key => value}
-
+  defp put!({:without_rules, names}, options), do: %{options | without_rules: names}
+  defp put!({__MODULE__, {key, value}}, options), do: %{options | key => value}
   defp put!({key, _value}, options) when key in @ignored, do: options
   defp put!({key, nil}, options) when key in @public, do: options
 

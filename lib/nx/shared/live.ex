@@ -4,13 +4,17 @@ defmodule EXLA.Shared.Live do
   # to it. While Nx walks the container, this struct stands for one and has its stored placeholder.
 
   alias EXLA.Shared.Ref
-  alias EXLA.{Barrier, DeviceBuffer, NIF, Signal, Tensors}
+  alias EXLA.{Barrier, DeviceBuffer, NIF, Signal, Tensors, Terms}
 
   defstruct [:placeholder]
 
   @type t :: %__MODULE__{placeholder: tuple}
 
   @marker :"$exla_live"
+
+  @doc "What a placeholder starts with."
+  @spec marker() :: atom
+  def marker, do: @marker
 
   @doc "Replaces what is live, and returns the references to attach, in order."
   @spec take(term) :: {term, [reference]}
@@ -59,31 +63,17 @@ defmodule EXLA.Shared.Live do
   def restore(:stack, pads), do: Signal.stack(Enum.map(pads, &restore(:pad, [&1])))
   def restore(:barrier, [{:barrier, native}]), do: Barrier.from_native(native)
 
+  defp walk(term, acc, replace) do
+    Terms.map_reduce(term, acc, fn part, acc ->
+      with :descend <- replace.(part, acc), do: if(lazy?(part), do: {part, acc}, else: :descend)
+    end)
+  end
+
   # Functions and lazy containers use what they hold to make their tensors, so they are left whole.
-  defp walk(term, acc, replace) when is_map(term) do
-    with :descend <- replace.(term, acc) do
-      if is_struct(term) and Nx.LazyContainer.impl_for(term) != Nx.LazyContainer.Any do
-        {term, acc}
-      else
-        {keys, values} = term |> :maps.to_list() |> :lists.unzip()
-        {values, acc} = walk(values, acc, replace)
-        {:maps.from_list(:lists.zip(keys, values)), acc}
-      end
-    end
-  end
+  defp lazy?(term) when is_struct(term),
+    do: Nx.LazyContainer.impl_for(term) != Nx.LazyContainer.Any
 
-  defp walk(tuple, acc, replace) when is_tuple(tuple) do
-    {items, acc} = walk(Tuple.to_list(tuple), acc, replace)
-    {List.to_tuple(items), acc}
-  end
-
-  defp walk([head | tail], acc, replace) do
-    {head, acc} = walk(head, acc, replace)
-    {tail, acc} = walk(tail, acc, replace)
-    {[head | tail], acc}
-  end
-
-  defp walk(other, acc, _replace), do: {other, acc}
+  defp lazy?(term), do: is_function(term)
 end
 
 defimpl Nx.LazyContainer, for: EXLA.Shared.Live do

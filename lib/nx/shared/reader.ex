@@ -3,7 +3,7 @@ defmodule EXLA.Shared.Reader do
   # Opens what has been published.
 
   alias EXLA.Shared.{Location, Publication, Structure}
-  alias EXLA.{Arguments, Client, DeviceBuffer, Native, NIF, Telemetry, Tensors, Typespec}
+  alias EXLA.{Arguments, Client, DeviceBuffer, Native, NIF, Telemetry, Tensors}
 
   @type source :: Location.t() | {:segment, binary}
 
@@ -11,7 +11,6 @@ defmodule EXLA.Shared.Reader do
   @spec open(source, keyword) :: {:ok, Publication.t()} | {:missing, EXLA.Error.t()}
   def open(source, options) do
     call = call(source, options)
-
     start = System.monotonic_time()
 
     case Native.settle(call.(nil), call) do
@@ -20,17 +19,15 @@ defmodule EXLA.Shared.Reader do
 
       outcome ->
         {version, structure, metadata, tensors, live} = Native.unwrap!(outcome)
-        {name, tensors} = {if(version, do: source), Enum.map(tensors, &tensor/1)}
-        bytes = Enum.reduce(tensors, 0, &(Typespec.byte_size(&1.data.buffer.typespec) + &2))
-        measurements = %{bytes: bytes, duration: System.monotonic_time() - start}
-        Telemetry.emit([:sharing, :open], measurements, %{name: name, version: version})
+        {name, types} = {if(version, do: source), Enum.map(tensors, &elem(&1, 1))}
+        Telemetry.shared(:open, types, %{name: name, version: version}, start)
 
         {:ok,
          %Publication{
            name: name,
            version: version,
            metadata: Structure.decode_metadata!(metadata),
-           container: Structure.decode!(structure, tensors, live)
+           container: Structure.decode!(structure, Enum.map(tensors, &tensor/1), live)
          }}
     end
   end

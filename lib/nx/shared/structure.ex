@@ -4,11 +4,11 @@ defmodule EXLA.Shared.Structure do
   # external format. The list lets a reader count the atoms that it would create before it creates
   # any, and then decode the term in safe mode. `docs/formats.md` specifies it.
 
-  alias EXLA.Defn.Terms
   alias EXLA.Shared.Live
+  alias EXLA.Terms
 
   @marker :"$exla_tensor"
-  @live :"$exla_live"
+  @live Live.marker()
   @max_atoms 16_384
 
   @doc "What stands for tensor number `index`."

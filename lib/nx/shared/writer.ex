@@ -2,9 +2,8 @@ defmodule EXLA.Shared.Writer do
   @moduledoc false
   # Copies a container into a segment, a GPU or a file, one tensor at a time.
 
-  alias EXLA.Defn.Terms
   alias EXLA.Shared.{Live, Location, Structure}
-  alias EXLA.{Arguments, Client, Native, NIF, Pointer, Telemetry, Tensors, Typespec}
+  alias EXLA.{Arguments, Client, Native, NIF, Telemetry, Tensors, Terms}
 
   @collect_from 4 * 1024 * 1024
 
@@ -12,7 +11,7 @@ defmodule EXLA.Shared.Writer do
   @spec check!(Location.t() | nil, keyword) :: :ok
   def check!(location, options) do
     persist? = Arguments.one_of!(options, :persist, [true, false, nil]) == true
-    Pointer.permissions!(options, nil)
+    Arguments.permissions!(options, nil)
     Structure.encode_metadata(options[:metadata])
 
     cond do
@@ -41,11 +40,8 @@ defmodule EXLA.Shared.Writer do
     contents = {types, structure, Structure.encode_metadata(options[:metadata])}
 
     write = fn -> write(location, {contents, live, loaders}, container, options) end
-    Telemetry.sharing(:publish, write, fn _ -> {%{bytes: bytes(types)}, %{name: location}} end)
+    Telemetry.sharing(:publish, types, %{name: location}, write)
   end
-
-  defp bytes(types),
-    do: Enum.sum(for type <- types, do: Typespec.byte_size(Typespec.from_native(type)))
 
   defp write(location, {contents, live, loaders}, container, options) do
     case location do
@@ -53,7 +49,7 @@ defmodule EXLA.Shared.Writer do
         raise ArgumentError, "a file cannot hold a slot, a signal pad or a barrier"
 
       {:file, path} ->
-        to_file(path, contents, loaders, Pointer.permissions!(options, nil))
+        to_file(path, contents, loaders, Arguments.permissions!(options, nil))
 
       name ->
         to_segment(name, contents, live, loaders, home(container, options), options)
@@ -77,7 +73,7 @@ defmodule EXLA.Shared.Writer do
   end
 
   defp to_segment(name, contents, live, loaders, place, options) do
-    {mode, owner} = {Pointer.permissions!(options, 0o400), options[:owner] || self()}
+    {mode, owner} = {Arguments.permissions!(options, 0o400), options[:owner] || self()}
 
     unless is_pid(owner) and node(owner) == node(),
       do: Arguments.expected!("a local :owner", owner)
@@ -133,7 +129,7 @@ defmodule EXLA.Shared.Writer do
 
   defp first_gpu(container) do
     container
-    |> Terms.key_reduce(nil, fn
+    |> Terms.map_reduce(nil, fn
       %Nx.Tensor{data: %EXLA.Backend{buffer: %{ref: ref} = buffer}} = tensor, nil
       when node(ref) == node() ->
         on_gpu? = Client.fetch!(buffer.client_name).platform == :cuda
