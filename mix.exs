@@ -78,7 +78,7 @@ defmodule EXLA.MixProject do
       licenses: ["Apache-2.0"],
       links: %{"Nx" => "https://github.com/elixir-nx/nx"},
       files:
-        ~w(lib mix docs/*.md native/Cargo.* native/exla_* mix.exs README.md CONTRIBUTING.md LICENSE)
+        ~w(lib mix docs native/Cargo.* native/exla_* mix.exs README.md CONTRIBUTING.md LICENSE)
     ]
   end
 
@@ -86,12 +86,12 @@ defmodule EXLA.MixProject do
     [
       main: "readme",
       extras: ["README.md", "CONTRIBUTING.md" | Path.wildcard("docs/*.{md,livemd}")],
-      assets: %{"docs/images" => "images"},
       groups_for_modules: [
         Sharing: [
           EXLA.Pointer,
           EXLA.Shared,
           EXLA.Shared.Publication,
+          EXLA.Shared.Ref,
           EXLA.Group,
           EXLA.Signal,
           EXLA.Barrier
@@ -101,6 +101,7 @@ defmodule EXLA.MixProject do
           EXLA.DeviceBuffer,
           EXLA.Executable,
           EXLA.Graph,
+          EXLA.Graph.Value,
           EXLA.Typespec
         ]
       ]

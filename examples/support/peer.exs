@@ -25,13 +25,9 @@ defmodule Peer do
 
     call.(:application, :set_env, [[exla: Application.get_all_env(:exla)]])
     {:ok, _} = call.(:application, :ensure_all_started, [:exla])
-    call.(:erlang, :apply, [&Code.eval_string/1, [shell()]])
+    # One long-lived process holds the variables, and so the tensors.
+    call.(Code, :eval_string, ["{:ok, _} = Agent.start(fn -> [] end, name: :shell)"])
     %__MODULE__{pid: pid, os_pid: call.(System, :pid, []), node: node}
-  end
-
-  # One long-lived process holds the variables, and so the tensors.
-  defp shell do
-    "{:ok, _} = Agent.start(fn -> [] end, name: :shell)"
   end
 
   @doc "Starts nodes that are connected by Erlang distribution."
