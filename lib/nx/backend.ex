@@ -152,8 +152,8 @@ defmodule EXLA.Backend do
   def backend_deallocate(%Tensor{data: %{buffer: buffer}}), do: DeviceBuffer.deallocate(buffer)
 
   @impl true
-  def to_batched(%Tensor{shape: shape}, tensor, options) do
-    {size, total} = {elem(shape, 0), elem(tensor.shape, 0)}
+  def to_batched(%Tensor{shape: batch}, %Tensor{shape: shape} = tensor, options) do
+    {size, total} = {elem(batch, 0), elem(shape, 0)}
     last = if options[:leftover] == :repeat, do: total - 1, else: total - size
     rows = fn start, count -> Nx.slice_along_axis(tensor, start, count, axis: 0) end
 
