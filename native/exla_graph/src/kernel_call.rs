@@ -6,8 +6,8 @@ use crate::{ElementType, Op};
 
 pub const KERNEL_TARGET: &str = "exla_kernel";
 
-/// An op and the element type of its result. Only text that is compiled at once holds one, never
-/// a dump, so its bytes need not be stable.
+/// An op and the element type of its result. The portable text of a dump never holds one, and
+/// stored machine code is used only by the build that made it, so its bytes need not be stable.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct KernelCall {
     pub op: Op,

@@ -1,7 +1,7 @@
 //! A whole program: a graph, and the function in it that is called.
 
 use crate::graph::{Graph, Node, Region};
-use crate::{ElementType, Op, Result, TensorType};
+use crate::{Result, TensorType};
 
 #[derive(Clone, Default)]
 pub struct Module {
@@ -21,12 +21,8 @@ impl Module {
         Ok(Self { graph, main: Region { parameters, results } })
     }
 
-    pub fn of_op(op: Op, operands: &[TensorType], element: Option<ElementType>) -> Result<Self> {
-        Self::of_node(Node::Op(op, element), operands)
-    }
-
     /// For each entry, whether the results depend on it or it is a parameter of a function in use.
-    pub fn live_entries(&self) -> Vec<bool> {
+    fn live_entries(&self) -> Vec<bool> {
         let mut live = vec![false; self.graph.entries.len()];
         let mark = |live: &mut [bool], region: &Region| {
             let values = region.parameters.iter().chain(&region.results);

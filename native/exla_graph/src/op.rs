@@ -47,7 +47,7 @@ named_enum! { Extreme { Max = "max", Min = "min" } }
 named_enum! { Transform { None = "none", Transpose = "transpose", Conjugate = "conjugate" } }
 
 named_enum! {
-    /// Dense linear algebra on the last two axes. These run on the host only.
+    /// Dense linear algebra on the last two axes. An accelerator has only Cholesky, QR and eigh.
     Linalg {
         Cholesky = "cholesky", QrReduced = "qr_reduced", QrComplete = "qr_complete", Eigh = "eigh",
         SvdThin = "svd_thin", SvdFull = "svd_full", Lu = "lu", Solve = "solve",

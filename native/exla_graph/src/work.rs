@@ -1,3 +1,5 @@
+//! Estimates of how long ops and programs take.
+
 use crate::{Binary, Linalg, Module, Node, Op, TensorType, Unary, pick};
 
 /// A rough upper bound on an op's cost, in units of one simple operation on four bytes.

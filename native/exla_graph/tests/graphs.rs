@@ -69,7 +69,7 @@ proptest! {
         operands in vec((select(ElementType::ALL), dims()), 1..3),
     ) {
         let operands: Vec<_> = operands.iter().map(|(element, dims)| ty(*element, dims)).collect();
-        match Module::of_op(op.clone(), &operands, None) {
+        match Module::of_node(Node::Op(op.clone(), None), &operands) {
             Err(exla_graph::Error::Invalid { op: name, .. }) => prop_assert_eq!(name, op.name()),
             Err(error) => prop_assert!(matches!(error, exla_graph::Error::TooLarge(_)), "{error}"),
             Ok(module) => {
@@ -159,7 +159,7 @@ fn work_that_only_one_branch_needs_is_printed_inside_it() {
 
 #[test]
 fn an_alias_needs_a_result_of_the_parameters_type() {
-    let module = Module::of_op(Op::Convert, &[ty(F32, &[2])], Some(S32)).unwrap();
+    let module = Module::of_node(Node::Op(Op::Convert, Some(S32)), &[ty(F32, &[2])]).unwrap();
     let refused = Interface::of(&module, &Options { aliases: vec![(0, 0)], ..Options::default() });
     assert_eq!(refused.err().unwrap().to_string(), "cannot donate parameter 0 to result 0");
 }

@@ -53,7 +53,7 @@ fn compile(module: Module, place: Place, engine: Engine) -> exla_runtime::Result
 }
 
 fn product() -> Module {
-    Module::of_op(Op::Binary(Binary::Multiply), &[pair(), pair()], None).unwrap()
+    Module::of_node(Node::Op(Op::Binary(Binary::Multiply), None), &[pair(), pair()]).unwrap()
 }
 
 fn multiply(program: &Program, place: Place) -> Vec<f32> {

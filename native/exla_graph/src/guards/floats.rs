@@ -109,7 +109,7 @@ fn has_exact_reciprocal(editor: &Editor, x: ValueId) -> bool {
     })
 }
 
-/// Other truth values are bytes, which XLA does not see through.
+/// Whether XLA knows `x` to be 0 or 1. It does not know that of a comparison, which we store as bytes.
 fn is_truth_value(editor: &Editor, x: ValueId) -> bool {
     matches!(origin(editor, x), Some(Op::Eye { .. }))
         || editor.ty(source(editor, x)).element() == Pred

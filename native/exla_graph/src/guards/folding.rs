@@ -11,14 +11,7 @@ use crate::rewrite::{Editor, Match, Pattern, Rule};
 use crate::{Node, Op};
 
 pub fn rules() -> Vec<Rule> {
-    let may_vary = |op: &Op| {
-        use Op::*;
-        !is_view(op)
-            && !matches!(
-                op,
-                Unary(_) | Binary(_) | Compare(_) | Logical(_) | Bitcast | Select | Clip
-            )
-    };
+    let may_vary = |op: &Op| !is_view(op) && !op.is_elementwise();
     vec![
         Rule {
             name: "folded_tensor",

@@ -8,8 +8,6 @@ use crate::ElementType::{F32, S64};
 use crate::rewrite::{Editor, Match, Pattern, Rule};
 use crate::{Conv, Dims, Op, Padding, Reducer, Result, ValueId, Window};
 
-const UNCHANGED: Padding = Padding { low: 0, high: 0, interior: 0 };
-
 pub fn rules() -> Vec<Rule> {
     let pattern = Pattern::any_op(|op| {
         let edges = match op {
@@ -43,7 +41,7 @@ fn split_window(dims: &[usize], window: &mut Window) -> Vec<Padding> {
 }
 
 fn split_conv(dims: &[usize], conv: &mut Conv) -> Vec<Padding> {
-    let mut padding = vec![UNCHANGED; dims.len()];
+    let mut padding = vec![Padding::NONE; dims.len()];
     for (i, &axis) in conv.input_permutation[2..].iter().enumerate() {
         padding[axis] = split(dims[axis], &mut conv.input_dilation[i], &mut conv.padding[i]);
     }

@@ -99,7 +99,11 @@ impl Pattern {
                 Some(known) => known == id && inner.search(editor, id, found, rest),
                 None => {
                     found.names.push((name, id));
-                    inner.search(editor, id, found, rest) || found.names.pop().is_none()
+                    let matches = inner.search(editor, id, found, rest);
+                    if !matches {
+                        found.names.pop();
+                    }
+                    matches
                 }
             },
             Self::Node(test, patterns) => {
@@ -110,8 +114,11 @@ impl Pattern {
                     Some(patterns) if patterns.len() != entry.operands.len() => false,
                     Some(patterns) => {
                         found.inner.push(id);
-                        search_all(editor, patterns, &entry.operands, found, rest)
-                            || found.inner.pop().is_none()
+                        let matches = search_all(editor, patterns, &entry.operands, found, rest);
+                        if !matches {
+                            found.inner.pop();
+                        }
+                        matches
                     }
                 }
             }

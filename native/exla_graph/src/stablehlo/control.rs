@@ -1,7 +1,7 @@
 //! Walks a graph's scopes, and lowers the nodes that have regions or effects.
 
-use super::writer::{Value, Writer, join, quoted};
-use crate::ElementType::{Pred, S32, U64};
+use super::writer::{Value, Writer};
+use crate::ElementType::{Pred, S32, S64, U64};
 use crate::graph::Entry;
 use crate::scopes::{Scopes, is_inlined};
 use crate::{
@@ -244,8 +244,7 @@ impl<'a> Walker<'a> {
         next: impl FnOnce(&mut Writer, &Value) -> Value,
     ) -> Value {
         let w = &mut self.writer;
-        let start =
-            [w.scalar_integer(0, crate::ElementType::S64), w.broadcast(initial, &[out.count()])];
+        let start = [w.scalar_integer(0, S64), w.broadcast(initial, &[out.count()])];
         let fresh = |w: &mut Writer| [w.fresh_like(&start[0]), w.fresh_like(&start[1])];
         let (operands, results) = ([&start[0], &start[1]], fresh(w));
         w.open("while", &operands, &results);
@@ -314,105 +313,37 @@ impl<'a> Walker<'a> {
         let combined = self.fetch(&reducer.results).remove(0);
         self.writer.broadcast(&combined, &dims)
     }
-}
 
-impl Writer {
-    /// The value in the type that it has in memory.
-    pub fn pack(&mut self, x: &Value) -> Value {
-        if !x.declared.is_packed() {
-            return x.clone();
-        }
-        let fenced = self.fence(x);
-        self.emit("convert", &[&fenced], "", x.declared, &x.dims)
-    }
+    /// Applies a function of scalars to two vectors in a loop. A GPU makes one kernel of a `map`, and
+    /// its compiler aborts if the function has something that no kernel can, such as a branch.
+    fn combine_in_a_loop(&mut self, reducer: &Region, scope: usize, pair: [Value; 2]) -> Value {
+        let ([elements, totals], w) = (pair, &mut self.writer);
+        let start = [w.scalar_integer(0, S64), totals];
+        let fresh = |w: &mut Writer| [w.fresh_like(&start[0]), w.fresh_like(&start[1])];
+        let (operands, results) = (start.each_ref(), fresh(w));
+        w.open("while", &operands, &results);
 
-    /// The inverse of [`Self::pack`].
-    pub fn unpack(&mut self, x: &Value) -> Value {
-        if !x.element.is_packed() {
-            return x.clone();
-        }
-        let bytes = self.convert(x, x.element.unpacked());
-        let mut value = self.fence(&bytes);
-        value.declared = x.element;
-        value
-    }
+        let state = fresh(w);
+        w.open_region(0, &state);
+        let end = w.integer(elements.dims[0] as i128, &state[0]);
+        let more = w.compare("LT", &state[0], &end);
+        w.close_region(&[more], false);
 
-    /// Keeps XLA from moving a transposition onto packed data, which makes it abort.
-    fn fence(&mut self, x: &Value) -> Value {
-        let flat = self.reshape(x, &[x.dims.iter().product()]);
-        let held = self.map("optimization_barrier", &[&flat]);
-        self.reshape(&held, &x.dims)
-    }
-
-    /// Makes XLA put `x` in memory. The CPU plugin drops barriers before it fuses ops, but it does
-    /// not fuse through a call that it may not inline.
-    fn materialize(&mut self, x: &Value) -> Value {
-        let ty = x.ty().to_string();
-        let number = self.identities.iter().position(|known| *known == ty).unwrap_or_else(|| {
-            self.identities.push(ty);
-            self.identities.len() - 1
+        let state = fresh(w);
+        w.open_region(1, &state);
+        let [position, totals] = &state;
+        let scalars = [&elements, totals].map(|x| {
+            let one = w.slice_at(x, std::slice::from_ref(position), &[1], &[1]);
+            w.reshape(&one, &[])
         });
-        let attributes = format!(
-            "callee = @identity{number}, mhlo.frontend_attributes = {{inlineable = \"false\"}}"
-        );
-        self.rearrange("func.call", &[x], &attributes, &x.dims)
+        let combined = self.body(scope, reducer, &scalars).remove(0);
+        let w = &mut self.writer;
+        let (combined, one) = (w.reshape(&combined, &[1]), w.integer(1, position));
+        let updated = [totals, &combined, position];
+        let updated = w.rearrange("dynamic_update_slice", &updated, "", &totals.dims);
+        let next = w.map("add", &[position, &one]);
+        w.close_region(&[next, updated], true);
+        w.close("", &operands, &results);
+        results[1].clone()
     }
-
-    /// Writes the functions that [`Self::materialize`] has called.
-    pub fn define_identities(&mut self) {
-        for (number, ty) in std::mem::take(&mut self.identities).iter().enumerate() {
-            self.write(format_args!(
-                "  func.func private @identity{number}(%x: {ty}) -> {ty} {{\n    return %x : {ty}\n  }}\n"
-            ));
-        }
-    }
-
-    /// Emits a call to an FFI handler, which gets and gives row-major data.
-    pub fn custom_call(
-        &mut self,
-        target: &str,
-        attributes: &[(String, Attribute)],
-        ordered: bool,
-        operands: &[Value],
-        results: &[Value],
-    ) {
-        let config = attributes.iter().map(|(name, attribute)| {
-            format!("{} = {}", quoted(name.as_bytes()), typed_literal(attribute))
-        });
-        let layout = |x: &Value| match x.rank() {
-            0 => "dense<> : tensor<0xindex>".into(),
-            rank => format!("dense<[{}]> : tensor<{rank}xindex>", join((0..rank).rev())),
-        };
-        let attributes = format!(
-            "call_target_name = {}, api_version = 4 : i32, has_side_effect = {ordered}, backend_config = {{{}}}, \
-             operand_layouts = [{}], result_layouts = [{}]",
-            quoted(target.as_bytes()),
-            join(config),
-            join(operands.iter().map(layout)),
-            join(results.iter().map(layout)),
-        );
-        self.emit_into("custom_call", &operands.iter().collect::<Vec<_>>(), &attributes, results);
-    }
-}
-
-fn literal(attribute: &Attribute) -> String {
-    match attribute {
-        Attribute::Bool(flag) => flag.to_string(),
-        Attribute::Int(number, _) => number.to_string(),
-        Attribute::F32(number) => format!("0x{:08X}", number.to_bits()),
-        Attribute::F64(number) => format!("0x{:016X}", number.to_bits()),
-        Attribute::String(bytes) => quoted(bytes),
-        Attribute::Array(_, items) => format!("dense<[{}]>", join(items.iter().map(literal))),
-    }
-}
-
-fn typed_literal(attribute: &Attribute) -> String {
-    let ty = match attribute {
-        Attribute::Bool(_) | Attribute::String(_) => return literal(attribute),
-        Attribute::Int(_, element) => element.mlir().into(),
-        Attribute::F32(_) => "f32".into(),
-        Attribute::F64(_) => "f64".into(),
-        Attribute::Array(element, items) => format!("tensor<{}x{}>", items.len(), element.mlir()),
-    };
-    format!("{} : {ty}", literal(attribute))
 }

@@ -4,7 +4,7 @@ use super::writer::{Value, Writer};
 use crate::ElementType::{self, Pred, S64, U64};
 use crate::{Binary, Class, Compare, Logical, TensorType, Unary};
 
-/// Whether `one` is a narrow float, which becomes `other` and is made from it by way of `f32`.
+/// Whether `one` is a narrow float, so that converting between it and `other` goes through `f32`.
 fn is_narrow(one: ElementType, other: ElementType) -> bool {
     one.is_float() && one.bits() < 32 && other != ElementType::F32
 }

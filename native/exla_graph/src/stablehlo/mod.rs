@@ -4,14 +4,15 @@
 //! supports little else on them.
 
 mod control;
+mod custom_call;
 mod elementwise;
 mod factorizations;
+mod fences;
 mod indexing;
 mod linalg;
 mod module;
 mod ops;
 mod reduction;
-mod serial_fold;
 mod shape;
 mod sort;
 mod window;

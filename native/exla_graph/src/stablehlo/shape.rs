@@ -96,7 +96,7 @@ impl Writer {
 
     /// Adds `low` and `high` elements to the last axis, or removes them if negative.
     pub fn pad_last(&mut self, x: &Value, fill: &Value, low: i64, high: i64) -> Value {
-        let mut padding = vec![Padding { low: 0, high: 0, interior: 0 }; x.rank()];
+        let mut padding = vec![Padding::NONE; x.rank()];
         padding[x.rank() - 1] = Padding { low, high, interior: 0 };
         self.pad(x, fill, &padding)
     }

@@ -6,7 +6,7 @@ use crate::{Dims, Extreme, Reducer, TensorType, Window};
 /// A cumulative op is quadratic as one window, so it is done on blocks of this many elements.
 const BLOCK: usize = 16;
 
-pub fn window_attributes(window: &Window) -> String {
+fn window_attributes(window: &Window) -> String {
     format!(
         "window_dimensions = {}, window_strides = {}, padding = {}",
         array(&window.dims),
