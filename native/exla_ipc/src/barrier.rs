@@ -8,7 +8,7 @@ use exla_graph::TensorType;
 
 use crate::format::{Kind, Layout};
 use crate::handle::checked_path;
-use crate::pad::check_board;
+use crate::watcher::check_board;
 use crate::{Board, Error, Result, Segment, Watch, platform, protocol};
 
 /// Each party has a cache line of words: its count of arrivals, then whether it has joined.
@@ -45,7 +45,7 @@ impl Barrier {
 
     /// The barrier in a segment that was opened as one.
     pub fn over(name: &str, segment: Segment) -> Result<Self> {
-        check_board(name, &segment, 2).map(|()| Self(segment))
+        check_board(name, &segment).map(|()| Self(segment))
     }
 
     pub fn parties(&self) -> usize {
@@ -57,7 +57,7 @@ impl Member {
     pub fn join(name: &str, rank: usize) -> Result<Self> {
         let (segment, file) =
             Segment::open_at(&name.into(), &checked_path(name)?, Kind::Barrier, None)?;
-        check_board(name, &segment, 2)?;
+        check_board(name, &segment)?;
         let board = Board::new(segment);
         let parties = board.words(0).len() / LINE;
         if rank >= parties {

@@ -95,7 +95,7 @@ pub enum Error {
     Cuda(#[from] crate::cuda::Error),
 }
 
-/// The calls that nothing else names are those on the links in the user's folder.
+/// Only the calls on the links in the user's folder leave their errors to this, with no action named.
 impl From<io::Error> for Error {
     fn from(source: io::Error) -> Self {
         failed_to("keep track of")(source)

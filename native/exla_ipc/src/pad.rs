@@ -7,22 +7,13 @@ use exla_graph::TensorType;
 
 use crate::format::{Kind, Layout};
 use crate::protocol::{self, Change, Condition};
-use crate::{Board, Error, Result, Segment, Watch};
+use crate::watcher::check_board;
+use crate::{Board, Result, Segment, Watch};
 
 /// An array of 32-bit slots that processes signal each other through. Slots are given by their
 /// row-major position, which must be in range.
 #[derive(Clone)]
 pub struct Pad(pub Arc<Board>);
-
-/// Checks that a segment is writable and holds `count` tensors of words, the last one a scalar.
-pub(crate) fn check_board(name: &str, segment: &Segment, count: usize) -> Result<()> {
-    let tensors = &segment.layout.tensors;
-    let words = tensors.iter().all(|(_, ty)| ty.element() == U32 && ty.count() > 0);
-    if tensors.len() != count || !words {
-        return Err(Error::malformed(name, "its slots are not as expected"));
-    }
-    segment.mapping.is_writable().then_some(()).ok_or_else(|| Error::Forbidden(name.into()))
-}
 
 impl Pad {
     pub fn new(dims: &[usize]) -> Result<Self> {
@@ -31,7 +22,7 @@ impl Pad {
             Layout::new(Kind::Signal, [slots, TensorType::scalar(U32)], Vec::new()),
             0o600,
         )?;
-        check_board("(new)", &segment, 2).map(|()| Self(Board::new(segment)))
+        check_board("(new)", &segment).map(|()| Self(Board::new(segment)))
     }
 
     pub fn open(name: &str) -> Result<Self> {
@@ -40,7 +31,7 @@ impl Pad {
 
     /// The pad in a segment that was opened as one.
     pub fn over(name: &str, segment: Segment) -> Result<Self> {
-        check_board(name, &segment, 2).map(|()| Self(Board::new(segment)))
+        check_board(name, &segment).map(|()| Self(Board::new(segment)))
     }
 
     pub fn slots(&self) -> &TensorType {

@@ -15,7 +15,8 @@ use crate::liveness::FileId;
 use crate::platform::{self, shm_path};
 use crate::{Error, Hold, Mapping, Name, Result};
 
-/// A mapped piece of shared memory, or an ordinary file. It stays valid whatever happens to its names or its maker.
+/// A mapped piece of shared memory, or an ordinary file. It stays valid whatever happens to its names
+/// or its maker.
 pub struct Segment {
     pub mapping: Mapping,
     pub layout: Layout,
@@ -23,8 +24,8 @@ pub struct Segment {
     pub mode: u32,
     /// Where it was made or found, if it is shared memory in our format.
     origin: Option<PathBuf>,
-    /// The name under which this process made it, if it did.
-    own_name: Option<Name>,
+    /// The name under which this process made it, if it did. It goes when the segment is dropped.
+    _name: Option<Name>,
     _hold: Option<Arc<Hold>>,
 }
 
@@ -39,10 +40,7 @@ impl Segment {
         let (trailer, data_size) = (layout.encode()?, layout.host_size());
         assert!(data.len() <= data_size);
         let size = data_size.saturating_add(trailer.len());
-        let full = || Error::Full {
-            needed: size,
-            available: platform::space().map_or(0, |(free, _)| free),
-        };
+        let full = || no_room_for(size);
         if platform::space().is_some_and(|(free, _)| free < size as u64) {
             // Dead processes may be holding the room.
             crate::sweep();
@@ -66,7 +64,7 @@ impl Segment {
             layout,
             mode,
             origin: Some(shm_path(name.as_str())),
-            own_name: Some(name),
+            _name: Some(name),
             _hold: None,
         })
     }
@@ -77,7 +75,7 @@ impl Segment {
         if needed > actual {
             return Err(Error::Short { subject: path.into(), needed, actual });
         }
-        Ok(Self { mapping, layout, mode: 0o400, origin: None, own_name: None, _hold: None })
+        Ok(Self { mapping, layout, mode: 0o400, origin: None, _name: None, _hold: None })
     }
 
     /// Has the segment keep a hold for as long as it lives.
@@ -180,13 +178,10 @@ impl Segment {
         if (meta.blocks() as usize) * 512 < size
             && !platform::is_readable(mapping.as_ptr().addr(), layout.host_size())
         {
-            return Err(Error::Full {
-                needed: size,
-                available: platform::space().map_or(0, |(free, _)| free),
-            });
+            return Err(no_room_for(size));
         }
         let origin = plain.is_none().then(|| path.into());
-        Ok((Self { mapping, layout, mode, origin, own_name: None, _hold: None }, file))
+        Ok((Self { mapping, layout, mode, origin, _name: None, _hold: None }, file))
     }
 
     /// Whether it is shared memory in our format, rather than a file or another program's memory.
@@ -207,11 +202,6 @@ impl Segment {
         same.then_some(name).ok_or_else(|| self.gone())
     }
 
-    /// The name under which this process made the segment. It goes when the segment is dropped.
-    pub fn own_name(&self) -> Option<&str> {
-        self.own_name.as_ref().map(Name::as_str)
-    }
-
     /// Whether both map the same memory.
     pub fn is_same_memory(&self, other: &Self) -> bool {
         self.mapping.id() == other.mapping.id()
@@ -221,4 +211,8 @@ impl Segment {
     pub fn is_mutable(&self) -> bool {
         self.mode & 0o222 != 0
     }
+}
+
+fn no_room_for(needed: usize) -> Error {
+    Error::Full { needed, available: platform::space().map_or(0, |(free, _)| free) }
 }

@@ -69,7 +69,7 @@ fn remove_unwanted_alias(directory: &Directory, path: &Path) {
     }
 }
 
-/// For paths that are never used twice.
+/// Removes a file that nobody holds. No other file may ever take its path, or that could go instead.
 pub(crate) fn remove_unheld(path: &Path) {
     if let Ok(Some(file)) = liveness::open(path)
         && liveness::seize_if_unheld(&file)
@@ -89,7 +89,7 @@ fn sweep_versions(folder: &Path) {
         match entry.role {
             Role::Unfinished => remove_unheld(&path_of(entry.role)),
             Role::Container => drop(liveness::open_or_remove(&path_of(entry.role))),
-            // They are looked for in the order in which a container has these names.
+            // A container is renamed from the first to the second, so this order cannot miss it.
             Role::Attachment(_) if absent(Role::Unfinished) && absent(Role::Container) => {
                 let _ = fs::remove_file(path_of(entry.role));
             }

@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
+use exla_graph::ElementType::U32;
 use parking_lot::Mutex;
 
 use crate::error::failed_to;
 use crate::protocol::Bell;
-use crate::{Result, Segment, platform};
+use crate::{Error, Result, Segment, platform};
 
 /// How often waiters are checked anyway: a process may die between a change and its bell.
 const RECHECK: Duration = Duration::from_millis(250);
@@ -39,6 +40,16 @@ struct Waiters {
 pub struct Watch {
     board: Arc<Board>,
     id: u64,
+}
+
+/// Checks that a segment is writable and holds two tensors of words: the slots, and the bell.
+pub(crate) fn check_board(name: &str, segment: &Segment) -> Result<()> {
+    let tensors = &segment.layout.tensors;
+    let words = tensors.iter().all(|(_, ty)| ty.element() == U32 && ty.count() > 0);
+    if tensors.len() != 2 || !words {
+        return Err(Error::malformed(name, "its slots are not as expected"));
+    }
+    segment.mapping.is_writable().then_some(()).ok_or_else(|| Error::Forbidden(name.into()))
 }
 
 impl Board {

@@ -35,7 +35,7 @@ impl Mailbox {
         Self { pid: tag.get_env().pid(), tag: Kept::new(tag) }
     }
 
-    pub fn is_alive(&self) -> bool {
+    fn is_alive(&self) -> bool {
         // SAFETY: a thread of our own passes no environment.
         unsafe {
             rustler::sys::enif_is_process_alive(std::ptr::null_mut(), self.pid.as_c_arg()) != 0

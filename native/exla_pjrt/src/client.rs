@@ -1,8 +1,7 @@
 use std::sync::Arc;
 
 use crate::api::{Api, slice, text};
-use crate::compile_options::program;
-use crate::{CompileOptions, Device, Error, Executable, Plugin, Result, Value, sys};
+use crate::{Plugin, Result, Value, sys};
 
 /// A connection to a plugin's devices. Clones refer to the same client.
 #[derive(Clone)]
@@ -64,56 +63,6 @@ impl Client {
 
     pub fn device_count(&self) -> usize {
         self.0.devices.len()
-    }
-
-    pub fn device(&self, id: usize) -> Result<Device> {
-        let count = self.device_count();
-        (id < count).then(|| Device::new(self.clone(), id)).ok_or(Error::NoSuchDevice { id, count })
-    }
-
-    /// Compiles StableHLO text. XLA recurses on nested regions, so give the thread a large stack.
-    pub fn compile(&self, stablehlo: &str, options: &CompileOptions) -> Result<Executable> {
-        if options.partitions > self.device_count() {
-            return Err(Error::NoSuchDevice {
-                id: options.partitions - 1,
-                count: self.device_count(),
-            });
-        }
-        let (encoded, mut program) = (options.encode(self.plugin()), program(stablehlo));
-        // SAFETY: the program and options outlive the call, which only reads them.
-        unsafe {
-            let args = call!(
-                self.api(),
-                PJRT_Client_Compile,
-                PJRT_Client_Compile_Args {
-                    client: self.raw(),
-                    program: program.as_mut_ptr(),
-                    compile_options: encoded.as_ptr().cast(),
-                    compile_options_size: encoded.len(),
-                }
-            )?;
-            Executable::from_raw(self.clone(), args.executable)
-        }
-    }
-
-    /// Loads the output of [`Executable::serialize`].
-    ///
-    /// # Safety
-    /// The bytes hold machine code. They must be intact, and from the same plugin and hardware.
-    pub unsafe fn deserialize(&self, bytes: &[u8]) -> Result<Executable> {
-        // SAFETY: the caller vouches for the bytes, which outlive the call.
-        unsafe {
-            let args = call!(
-                self.api(),
-                PJRT_Executable_DeserializeAndLoad,
-                PJRT_Executable_DeserializeAndLoad_Args {
-                    client: self.raw(),
-                    serialized_executable: bytes.as_ptr().cast(),
-                    serialized_executable_size: bytes.len(),
-                }
-            )?;
-            Executable::from_raw(self.clone(), args.loaded_executable)
-        }
     }
 
     pub(crate) fn api(&self) -> Api {

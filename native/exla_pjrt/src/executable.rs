@@ -1,10 +1,13 @@
+//! Compiling programs, and running them.
+
 use std::ptr::null_mut;
 
 use exla_graph::TensorType;
 
 use crate::api::slice;
+use crate::compile_options::program;
 use crate::element::type_from_pjrt;
-use crate::{Buffer, Client, Device, Error, Event, Result, sys};
+use crate::{Buffer, Client, CompileOptions, Device, Error, Event, Result, sys};
 
 /// A compiled program, loaded on a client.
 pub struct Executable {
@@ -35,13 +38,57 @@ unsafe impl Send for Executable {}
 // SAFETY: as above.
 unsafe impl Sync for Executable {}
 
+impl Client {
+    /// Compiles StableHLO text. XLA recurses on nested regions, so give the thread a large stack.
+    pub fn compile(&self, stablehlo: &str, options: &CompileOptions) -> Result<Executable> {
+        if options.partitions > self.device_count() {
+            return Err(Error::NoSuchDevice {
+                id: options.partitions - 1,
+                count: self.device_count(),
+            });
+        }
+        let (encoded, mut program) = (options.encode(self.plugin()), program(stablehlo));
+        // SAFETY: the program and options outlive the call, which only reads them.
+        unsafe {
+            let args = call!(
+                self.api(),
+                PJRT_Client_Compile,
+                PJRT_Client_Compile_Args {
+                    client: self.raw(),
+                    program: program.as_mut_ptr(),
+                    compile_options: encoded.as_ptr().cast(),
+                    compile_options_size: encoded.len(),
+                }
+            )?;
+            Executable::from_raw(self.clone(), args.executable)
+        }
+    }
+
+    /// Loads the output of [`Executable::serialize`].
+    ///
+    /// # Safety
+    /// The bytes hold machine code. They must be intact, and from the same plugin and hardware.
+    pub unsafe fn deserialize(&self, bytes: &[u8]) -> Result<Executable> {
+        // SAFETY: the caller vouches for the bytes, which outlive the call.
+        unsafe {
+            let args = call!(
+                self.api(),
+                PJRT_Executable_DeserializeAndLoad,
+                PJRT_Executable_DeserializeAndLoad_Args {
+                    client: self.raw(),
+                    serialized_executable: bytes.as_ptr().cast(),
+                    serialized_executable_size: bytes.len(),
+                }
+            )?;
+            Executable::from_raw(self.clone(), args.loaded_executable)
+        }
+    }
+}
+
 impl Executable {
     /// # Safety
     /// `loaded` must be an owned executable of `client`.
-    pub(crate) unsafe fn from_raw(
-        client: Client,
-        loaded: *mut sys::PJRT_LoadedExecutable,
-    ) -> Result<Self> {
+    unsafe fn from_raw(client: Client, loaded: *mut sys::PJRT_LoadedExecutable) -> Result<Self> {
         let api = client.api();
         let mut this =
             Self { loaded, program: null_mut(), results: Vec::new(), partitions: 1, client };

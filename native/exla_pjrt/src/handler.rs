@@ -99,18 +99,9 @@ impl Call<'_> {
 }
 
 impl Plugin {
-    /// Whether the operands of its custom calls are in a GPU's memory.
-    pub fn is_for_gpus(&self) -> bool {
-        self.extension(sys::PJRT_Extension_Type_Gpu_Custom_Call).is_some()
-    }
-
     /// Whether handlers can be registered. If not, it still runs programs with no custom call.
     pub fn takes_handlers(&self) -> bool {
         self.is_for_gpus() || self.host_registrar().is_some()
-    }
-
-    fn extension(&self, wanted: u32) -> Option<*mut sys::PJRT_Extension_Base> {
-        self.extensions().find(|(kind, _)| *kind == wanted).map(|(_, base)| base)
     }
 
     fn host_registrar(&self) -> Option<ffi::RegisterHandler> {

@@ -100,7 +100,16 @@ impl Plugin {
         self.extensions().map(|(kind, _)| kind).collect()
     }
 
-    pub(crate) fn extensions(&self) -> impl Iterator<Item = (u32, *mut sys::PJRT_Extension_Base)> {
+    /// Whether the operands of its custom calls are in a GPU's memory.
+    pub fn is_for_gpus(&self) -> bool {
+        self.extension(sys::PJRT_Extension_Type_Gpu_Custom_Call).is_some()
+    }
+
+    pub(crate) fn extension(&self, wanted: u32) -> Option<*mut sys::PJRT_Extension_Base> {
+        self.extensions().find(|(kind, _)| *kind == wanted).map(|(_, base)| base)
+    }
+
+    fn extensions(&self) -> impl Iterator<Item = (u32, *mut sys::PJRT_Extension_Base)> {
         let offset = offset_of!(sys::PJRT_Api, extension_start);
         // SAFETY: extensions form a list that lives as long as the plugin.
         unsafe {

@@ -23,10 +23,7 @@ fn a_buffer_names_its_client_type_and_shape() {
     let buffer = client.device(1).unwrap().buffer_from_slice(&[0i16; 6], &[2, 3]).unwrap();
     assert!(buffer.client() == &client);
     assert_eq!(buffer.device().id(), 1);
-    assert_eq!(
-        buffer.on_device_type().unwrap(),
-        TensorType::new(ElementType::S16, [2, 3]).unwrap()
-    );
+    assert_eq!(*buffer.tensor_type(), TensorType::new(ElementType::S16, [2, 3]).unwrap());
 }
 
 #[test]

@@ -1,4 +1,4 @@
-use super::{Address, Gpu};
+use super::Address;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -15,7 +15,7 @@ pub enum Error {
     #[error("the memory is on {0}, which this process cannot see. Check CUDA_VISIBLE_DEVICES")]
     UnknownGpu(String),
     #[error("the memory is on {owner}, which {user} cannot access")]
-    NoPeerAccess { owner: &'static Gpu, user: &'static Gpu },
+    NoPeerAccess { owner: String, user: String },
     #[error("the {size} bytes at address {address:#x} are not all memory of a GPU")]
     NotOnGpu { address: Address, size: usize },
     #[error(

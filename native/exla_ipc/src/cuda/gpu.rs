@@ -96,11 +96,13 @@ impl Gpu {
     }
 
     /// Fails unless this GPU is `owner`, or can be given access to its memory.
-    pub(super) fn check_reaches(&'static self, owner: &'static Self) -> Result<()> {
+    pub(super) fn check_reaches(&self, owner: &Self) -> Result<()> {
         // SAFETY: the arguments are plain values and outputs.
         let reaches = self == owner
             || unsafe { cuda_get!(cuDeviceCanAccessPeer(self.device, owner.device)) }? != 0;
-        reaches.then_some(()).ok_or(Error::NoPeerAccess { owner, user: self })
+        reaches
+            .then_some(())
+            .ok_or_else(|| Error::NoPeerAccess { owner: owner.to_string(), user: self.to_string() })
     }
 
     pub(super) fn context(&self) -> Result<CUcontext> {

@@ -1,6 +1,12 @@
 use std::sync::Arc;
 
 use exla_graph::{Dims, ElementType, Op, TensorType, packing};
+use exla_runtime::device::Place;
+use exla_runtime::error::{Error, Result, refuse};
+use exla_runtime::memory::{HostBytes, Memory, Tensor, copy_of};
+use exla_runtime::program::eager::{Call, Operands, preferred_place};
+use exla_runtime::queues::{COMPUTE, RUN, SHORT_COPY};
+use exla_runtime::sharing::buffer::Buffer;
 use exla_runtime::sharing::share;
 use rustler::{Binary, Env, Term};
 use smallvec::SmallVec;
@@ -8,13 +14,6 @@ use smallvec::SmallVec;
 use crate::reply::{Kept, Reply};
 use crate::resource::{Handle, Resource};
 use crate::terms::{Bytes, IntoTerm, Operand, Plain, decode, each};
-use exla_runtime::device::Place;
-use exla_runtime::error::{Error, Result, refuse};
-use exla_runtime::memory::Memory;
-use exla_runtime::memory::{HostBytes, Tensor, copy_of};
-use exla_runtime::program::eager::{Call, Operands, preferred_place};
-use exla_runtime::queues::{COMPUTE, RUN, SHORT_COPY};
-use exla_runtime::sharing::buffer::Buffer;
 
 /// Up to this size, a copy is cheaper than a binary that refers to the tensor's memory.
 const COPIED_UP_TO: usize = 4096;

@@ -3,14 +3,14 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use exla_ipc::cuda::{self, Allocation, Gpu};
 use exla_pjrt::Value;
+use exla_runtime::device::{Client, Config, Platform, PluginSpec};
+use exla_runtime::error::Result;
+use exla_runtime::queues::{COMPUTE, REAP, RUN};
 use rustler::{Atom, Term};
 
 use crate::reply::Reply;
 use crate::resource::Handle;
 use crate::terms::{ClientRef, FromTerm, Plain, decode, expected, named};
-use exla_runtime::device::{Client, Config, Platform, PluginSpec};
-use exla_runtime::error::Result;
-use exla_runtime::queues::{COMPUTE, REAP, RUN};
 
 impl<'a> FromTerm<'a> for Value {
     fn from_term(term: Term<'a>) -> Result<Self> {

@@ -4,12 +4,6 @@ use std::time::Duration;
 use exla_graph::TensorType;
 use exla_ipc::Segment;
 use exla_ipc::cuda::Format;
-use rustler::{Binary, Term};
-
-use super::buffers::copy_or_wait;
-use crate::reply::{Kept, Reply};
-use crate::resource::Handle;
-use crate::terms::{Bytes, IntoTerm, Operand, Plain};
 use exla_runtime::device::{Destination, Place};
 use exla_runtime::error::{Error, Result, refuse};
 use exla_runtime::memory::Tensor;
@@ -18,6 +12,12 @@ use exla_runtime::sharing::buffer::Buffer;
 use exla_runtime::sharing::export::{Export, Flavor};
 use exla_runtime::sharing::state::{self, State, Target};
 use exla_runtime::sharing::{gpu, import, share};
+use rustler::{Binary, Term};
+
+use super::buffers::copy_or_wait;
+use crate::reply::{Kept, Reply};
+use crate::resource::Handle;
+use crate::terms::{Bytes, IntoTerm, Operand, Plain};
 
 /// Starts the lease, in milliseconds or `None` for ever, and gives `{address, handle}`.
 pub fn issue(export: &Arc<Export>, lease: Option<u64>) -> Result<impl IntoTerm + use<>> {

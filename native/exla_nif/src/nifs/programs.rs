@@ -2,18 +2,18 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use exla_graph::{Module, Region, TensorType};
-use rustler::{Binary, Term};
+use exla_runtime::device::Client;
+use exla_runtime::error::Result;
+use exla_runtime::program::disk_cache::{self, Location, Outcome};
+use exla_runtime::program::{Engine, Program, Source, dump};
+use exla_runtime::queues::{COMPILE, Reaped};
+use rustler::{Atom, Binary, Term};
 
 use crate::reply::{Kept, Reply};
 use crate::resource::{Handle, Resource};
 use crate::terms::{
     Bytes, FromTerm, IntoTerm, Plain, atoms, decode, decode_graph, decode_options, named,
 };
-use exla_runtime::device::Client;
-use exla_runtime::error::Result;
-use exla_runtime::program::disk_cache::{self, Location, Outcome};
-use exla_runtime::program::{Engine, Program, Source, dump};
-use exla_runtime::queues::{COMPILE, Reaped};
 
 struct SourceRef(Arc<Source>);
 
@@ -41,6 +41,13 @@ fn describe(program: Program) -> impl IntoTerm {
         (program.source.parameters.clone(), program.result_types().into());
     let partitions = program.source.partitions;
     (Plain((Handle::new(ProgramRef(Reaped::new(program.into()))), partitions)), types)
+}
+
+pub fn engine_name(engine: Engine) -> Atom {
+    match engine {
+        Engine::Native => atoms::native(),
+        Engine::Xla => atoms::xla(),
+    }
 }
 
 fn wrap(source: Source) -> impl IntoTerm {
@@ -84,7 +91,7 @@ nifs! {
     /// Gives `{engine, reason, rules}`, each rule as its name and how often it fired.
     fn program_report<'a>(program: Handle<ProgramRef>) {
         let choice = program.0.choice;
-        Plain((if choice.engine == Engine::Native { atoms::native() } else { atoms::xla() }, choice.reason, program.0.rules.clone()))
+        Plain((engine_name(choice.engine), choice.reason, program.0.rules.clone()))
     }
 
     fn program_size<'a>(reply: Reply<'a>, program: Handle<ProgramRef>) {

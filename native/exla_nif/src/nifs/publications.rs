@@ -2,7 +2,6 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use exla_graph::TensorType;
-use exla_ipc::format::Kind;
 use exla_ipc::store::{self, Listing};
 use exla_ipc::{Attempt, Claim, Label, Segment, file};
 use exla_runtime::device::{Destination, Place};
@@ -10,7 +9,7 @@ use exla_runtime::error::{Error, Result, refuse};
 use exla_runtime::memory::Tensor;
 use exla_runtime::queues::{COMPUTE, Pool, RUN, Reaped, reap};
 use exla_runtime::sharing::opening::{self, Container, Live, Location};
-use exla_runtime::sharing::publication::{Attached, Contents, Naming, Publication};
+use exla_runtime::sharing::publication::{Attached, Contents, Naming, Publication, slot_segment};
 use parking_lot::Mutex;
 use rustler::{Binary, Encoder, Env, LocalPid, Term};
 
@@ -120,15 +119,6 @@ impl Attachable {
             Self::Barrier(barrier) => barrier.segment(),
         })
     }
-}
-
-/// The segment of a slot in our format, which others can open as just that tensor.
-fn slot_segment(tensor: &Tensor) -> Option<Arc<Segment>> {
-    let whole = |segment: &&Arc<Segment>| {
-        segment.layout.kind == Kind::Tensor && segment.layout.tensors[0].1 == tensor.ty
-    };
-    let segment = tensor.memory.segment().filter(whole)?;
-    (segment.is_mutable() && segment.is_linkable()).then(|| segment.clone())
 }
 
 /// Publishes a container until `owner` exits, or for good if it is persistent.

@@ -3,13 +3,6 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
-use rustler::{Encoder, Env, Term};
-
-use super::programs::ProgramRef;
-use crate::reply::{Mailbox, Reply};
-use crate::resource::{Handle, Resource};
-use crate::terms::{IntoTerm, Operand, Plain, atoms, decode, decode_tensors, outcome};
 use exla_runtime::admission::Applicant;
 use exla_runtime::device::Place;
 use exla_runtime::error::{Error, Result, catching, refuse};
@@ -18,6 +11,13 @@ use exla_runtime::program::callback::{Caller, Run};
 use exla_runtime::program::eager::preferred_place;
 use exla_runtime::program::{Aliasing, Engine, Program};
 use exla_runtime::queues::SHORT_WORK;
+use parking_lot::Mutex;
+use rustler::{Encoder, Env, Term};
+
+use super::programs::{ProgramRef, engine_name};
+use crate::reply::{Mailbox, Reply};
+use crate::resource::{Handle, Resource};
+use crate::terms::{IntoTerm, Operand, Plain, atoms, decode, decode_tensors, outcome};
 
 /// The mailbox of a run's process, until that stops waiting. Nothing is sent to it afterwards.
 #[derive(Clone)]
@@ -213,9 +213,8 @@ nifs! {
         let account = handle.run.account.lock();
         let ended = handle.ended.lock().unwrap_or_else(Instant::now);
         let started = account.started.unwrap_or(ended);
-        let engine = if handle.engine == Engine::Native { atoms::native() } else { atoms::xla() };
         let costs = (nanoseconds(started - handle.queued), nanoseconds(ended - started), account.peak_bytes);
-        Plain(((engine, handle.device, handle.has_effects), costs))
+        Plain(((engine_name(handle.engine), handle.device, handle.has_effects), costs))
     }
 
     /// Gives each step as `{name, calls, time, bytes_in, bytes_out}`, and each call as

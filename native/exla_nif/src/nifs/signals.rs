@@ -1,6 +1,12 @@
 use exla_graph::Dims;
 use exla_ipc::protocol::{Change, Condition};
 use exla_ipc::{Barrier, Member, Pad, Round, Segment, Watch};
+use exla_runtime::device::Place;
+use exla_runtime::error::{Result, refuse};
+use exla_runtime::queues::{COMPUTE, Reaped, SHORT_WORK};
+use exla_runtime::sharing::export::Exports;
+use exla_runtime::sharing::share;
+use exla_runtime::sharing::state::{self, State, Target};
 use parking_lot::Mutex;
 use rustler::Term;
 
@@ -8,12 +14,6 @@ use super::pointers::issue;
 use crate::reply::{Mailbox, Reply};
 use crate::resource::{Handle, Resource};
 use crate::terms::{Bytes, FromTerm, IntoTerm, Plain, atoms, decode, expected, tagged};
-use exla_runtime::device::Place;
-use exla_runtime::error::{Result, refuse};
-use exla_runtime::queues::{COMPUTE, Reaped, SHORT_WORK};
-use exla_runtime::sharing::export::Exports;
-use exla_runtime::sharing::share;
-use exla_runtime::sharing::state::{self, State, Target};
 
 /// A pad or a barrier, and the pointers to it. It may be the last hold on a publication, whose
 /// memory takes long to free.

@@ -3,11 +3,11 @@
 use std::path::PathBuf;
 
 use exla_graph::{Dims, ElementType, TensorType};
+use exla_runtime::device::{Client, Destination, Place};
+use exla_runtime::error::{Error, Result};
 use rustler::{Atom, Binary, LocalPid, Term, sys};
 
 use crate::resource::{Handle, Resource};
-use exla_runtime::device::{Client, Destination, Place};
-use exla_runtime::error::{Error, Result};
 
 /// The resource behind an `EXLA.Client`.
 pub struct ClientRef(pub &'static Client);

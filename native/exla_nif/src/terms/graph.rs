@@ -4,10 +4,10 @@ use exla_graph::{
     Attribute, CustomCall, ElementType, Graph, Node, Options, Precision, Region, Sharding,
     TensorType, packing,
 };
+use exla_runtime::error::{Result, refuse};
 use rustler::{Binary, Term};
 
 use super::decode::{FromTerm, decode, each, expected, named, tagged};
-use exla_runtime::error::{Result, refuse};
 
 /// A list of `{node, operands}`.
 pub fn decode_graph(nodes: Term<'_>) -> Result<Graph> {

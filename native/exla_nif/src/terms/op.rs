@@ -4,10 +4,10 @@ use exla_graph::{
     Binary, Compare, Conv, Dot, Epsilon, Extreme, Linalg, Logical, Op, Padding, Reducer, Transform,
     Unary, Window,
 };
+use exla_runtime::error::Result;
 use rustler::Term;
 
 use super::decode::{FromTerm, Name, decode, expected, named, tagged};
-use exla_runtime::error::Result;
 
 impl<'a> FromTerm<'a> for Op {
     #[inline]

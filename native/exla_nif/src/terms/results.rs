@@ -1,14 +1,14 @@
 //! What NIFs return.
 
 use exla_graph::TensorType;
+use exla_runtime::error::Result;
+use exla_runtime::memory::Tensor;
+use exla_runtime::sharing::buffer::Buffer;
 use rustler::types::tuple::make_tuple;
 use rustler::{Atom, Encoder, Env, NewBinary, Term};
 
 use super::decode::element_families;
 use crate::resource::Handle;
-use exla_runtime::error::Result;
-use exla_runtime::memory::Tensor;
-use exla_runtime::sharing::buffer::Buffer;
 
 pub mod atoms {
     rustler::atoms! { ok, error, slow, pending, callback, ready, peer_down, compiled, loaded, not_saved, native, xla }

@@ -13,7 +13,7 @@ use super::lanes::Lanes;
 use super::plugin::PluginSpec;
 use super::queue::Queue;
 use crate::error::{Error, Result};
-use crate::os::{environment, exit};
+use crate::os::{environment, exit, process};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Platform {
@@ -102,7 +102,7 @@ impl Client {
             None => started()?.main.device_count(),
         };
         let on_cuda = config.platform == Platform::Cuda;
-        let gpus = if on_cuda { cuda::of_devices(&started()?.main)? } else { Vec::new() };
+        let gpus = if on_cuda { cuda::gpus_of(&started()?.main)? } else { Vec::new() };
         let usage = (0..count).map(|_| 0.into()).collect();
         let queues = (0..count).map(|_| Queue::default()).collect();
         let client = Self { config, xla, gpus, queues, usage, allocated: 0.into(), peak: 0.into() };
@@ -140,7 +140,7 @@ impl Xla {
         let plugin = config.plugin.load()?;
         if config.platform == Platform::Cuda {
             cuda::check_driver(plugin)?;
-            cuda::stop_ignoring_children();
+            process::stop_ignoring_children();
         }
         let main = environment::with_defaults(|| exla_pjrt::Client::new(plugin, &config.options));
         exit::guard();

@@ -26,7 +26,7 @@ pub enum Storage {
     Shared(Arc<Segment>),
     /// Another library's memory, and what owns it.
     Foreign(Owner),
-    /// The id of some state, which this keeps alive.
+    /// The id by which a program finds a slot or pads, and a hold on those.
     Handle(Owner),
     Device(Box<OnDevice>),
 }

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 
 use exla_graph::{TensorType, packing};
+use exla_ipc::Segment;
+use exla_ipc::format::Kind;
 use exla_kernels::{Block, Input, copy_bytes};
 
 use super::storage::Memory;
@@ -97,6 +99,13 @@ impl Tensor {
     pub fn is_device_view(&self) -> bool {
         let own = self.memory.is_private() && *self.stored_type() == self.ty;
         self.memory.device_buffer().is_some() && !own
+    }
+
+    /// Its segment, if others who open that get exactly this tensor.
+    pub fn whole_segment(&self) -> Option<&Arc<Segment>> {
+        self.memory.segment().filter(|segment| {
+            segment.layout.kind == Kind::Tensor && segment.layout.tensors[0].1 == self.ty
+        })
     }
 
     /// Whether a copy to `place` may share the memory.

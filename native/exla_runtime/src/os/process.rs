@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use std::ffi::c_void;
 use std::sync::Once;
 
+/// Keeps this library mapped for good, and has an orderly exit remove our segments.
 pub fn prepare() {
     static ONCE: Once = Once::new();
     ONCE.call_once(|| {
@@ -21,6 +22,19 @@ pub fn prepare() {
             libc::atexit(remove_segments);
         }
     });
+}
+
+/// XLA runs `ptxas` as a child. The BEAM ignores `SIGCHLD`, so no exit status would come back, and a
+/// failure would pass for success. A handler that the application has set is left alone.
+pub fn stop_ignoring_children() {
+    // SAFETY: the first call only reads, and the default for this signal is to do nothing.
+    unsafe {
+        let mut current = std::mem::zeroed::<libc::sigaction>();
+        libc::sigaction(libc::SIGCHLD, std::ptr::null(), &raw mut current);
+        if current.sa_sigaction == libc::SIG_IGN {
+            libc::signal(libc::SIGCHLD, libc::SIG_DFL);
+        }
+    }
 }
 
 /// Returns to the system what `malloc` has kept since a burst of work.

@@ -8,8 +8,7 @@ use parking_lot::Mutex;
 use super::export::Exports;
 use crate::device::Place;
 use crate::error::{Error, Result};
-use crate::memory::Memory;
-use crate::memory::Tensor;
+use crate::memory::{Memory, Tensor};
 
 pub struct Buffer {
     pub ty: TensorType,

@@ -43,6 +43,11 @@ impl Attached {
     }
 }
 
+/// The segment of a slot that can be attached: one in our format, which holds just that tensor.
+pub fn slot_segment(tensor: &Tensor) -> Option<Arc<Segment>> {
+    tensor.whole_segment().filter(|segment| segment.is_mutable() && segment.is_linkable()).cloned()
+}
+
 /// How a container is published under a name.
 pub struct Naming {
     pub label: Label,

@@ -12,8 +12,7 @@ use super::export::{Export, Exports, Flavor, Held};
 use super::gpu;
 use crate::device::Place;
 use crate::error::Result;
-use crate::memory::Tensor;
-use crate::memory::{Memory, copy_of};
+use crate::memory::{Memory, Tensor, copy_of};
 use crate::queues::Reaped;
 
 /// Copies data into shared memory at `place`. On the host, `mode` has the segment's permissions.
@@ -67,12 +66,8 @@ pub fn local(buffer: &Buffer) -> Result<Arc<Export>> {
 /// A name for the buffer's data in shared memory. The buffer moves there, unless it already is.
 pub fn on_host(buffer: &Buffer, mode: u32) -> Result<Arc<Export>> {
     let (tensor, flavor) = (buffer.tensor()?, Flavor::Shared { mode });
-    let whole = |segment: &&Arc<Segment>| {
-        segment.mode == mode
-            && segment.layout.kind == Kind::Tensor
-            && segment.layout.tensors[0].1 == tensor.ty
-    };
-    if let Some(Ok(name)) = tensor.memory.segment().filter(whole).map(|segment| segment.link()) {
+    let own = tensor.whole_segment().filter(|segment| segment.mode == mode);
+    if let Some(Ok(name)) = own.map(|segment| segment.link()) {
         return buffer.with_live(|_, exports| {
             exports.add(Export::named(flavor, name, Held::Tensor(tensor)))
         });

@@ -6,6 +6,7 @@
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock, Weak};
+use std::time::{Duration, Instant};
 
 use exla_graph::{ElementType, TensorType};
 use exla_ipc::format::{Kind, Layout};
@@ -14,8 +15,7 @@ use parking_lot::Mutex;
 
 use crate::device::Place;
 use crate::error::{Error, Result, refuse};
-use crate::memory::{Memory, Storage};
-use crate::memory::{Tensor, copy_of};
+use crate::memory::{Memory, Storage, Tensor, copy_of};
 
 pub enum Target {
     Pads(Vec<Pad>),
@@ -102,13 +102,19 @@ pub fn slot_of(pad: &Pad, index: &[i64]) -> Result<usize> {
 
 /// Tries `done` for about as long as it takes to park a process and wake it again.
 pub fn spin(mut done: impl FnMut() -> bool) -> bool {
-    done() || {
-        let start = std::time::Instant::now();
-        let mut burst = || (0..16).any(|_| (std::hint::spin_loop(), done()).1);
-        std::iter::repeat_with(|| start.elapsed())
-            .take_while(|spent| *spent < SPIN)
-            .any(|_| burst())
+    const SPIN: Duration = Duration::from_micros(50);
+    const TRIES_BETWEEN_LOOKS_AT_THE_CLOCK: usize = 16;
+    if done() {
+        return true;
     }
+    let start = Instant::now();
+    while start.elapsed() < SPIN {
+        for _ in 0..TRIES_BETWEEN_LOOKS_AT_THE_CLOCK {
+            std::hint::spin_loop();
+            if done() {
+                return true;
+            }
+        }
+    }
+    false
 }
-
-const SPIN: std::time::Duration = std::time::Duration::from_micros(50);
