@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use crate::{liveness, platform};
 
 pub struct Claim {
-    _lock: File,
-    /// The lock file, if it exists only for this.
+    lock: File,
+    /// The path of the lock file, unless that is to outlast the claim.
     disposable: Option<PathBuf>,
 }
 
@@ -24,7 +24,7 @@ impl Claim {
         match file.try_lock() {
             Ok(()) if liveness::is_at(&file, path) => {
                 platform::mark(&file)?;
-                Ok(Attempt::Won(Self { _lock: file, disposable: disposable.then(|| path.into()) }))
+                Ok(Attempt::Won(Self { lock: file, disposable: disposable.then(|| path.into()) }))
             }
             Ok(()) | Err(TryLockError::WouldBlock) => {
                 Ok(Attempt::Lost(platform::marks(&file).first().copied()))
@@ -36,7 +36,10 @@ impl Claim {
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        if let Some(path) = &self.disposable {
+        // Our lock files are empty. Anything else is the user's own, and only happens to have the name.
+        if let Some(path) = &self.disposable
+            && self.lock.metadata().is_ok_and(|meta| meta.is_file() && meta.len() == 0)
+        {
             let _ = fs::remove_file(path);
         }
     }

@@ -59,6 +59,20 @@ fn a_file_appears_only_when_it_is_finished() {
     assert_eq!((opened.version, unsafe { *opened.segment.mapping.as_ptr() }), (Some(1), 7));
 }
 
+#[test]
+fn a_claim_on_a_file_removes_its_own_lock_file_but_not_one_of_the_users() {
+    let path = std::env::temp_dir().join(format!("exla_claim_{}", exla_ipc::process_token()));
+    let lock = path.with_added_extension("lock");
+    let claim_and_release = || assert!(matches!(file::claim(&path), Ok(Attempt::Won(_))));
+    claim_and_release();
+    assert!(!lock.exists());
+
+    std::fs::write(&lock, "pinned versions").unwrap();
+    claim_and_release();
+    assert_eq!(std::fs::read_to_string(&lock).unwrap(), "pinned versions");
+    std::fs::remove_file(lock).unwrap();
+}
+
 fn join(label: &Label, rank: usize) -> Member {
     let Joining::Joined(member) = Member::join(label, rank, 3).unwrap() else { panic!("taken") };
     member
