@@ -1,8 +1,8 @@
 //! The one way in which this crate calls the driver.
 
-use std::ffi::{CStr, CString, c_void};
+use std::ffi::{CStr, CString, c_char, c_void};
 
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys::CUresult;
 use once_cell::sync::OnceCell;
 
 use super::{Error, Result};
@@ -31,6 +31,9 @@ macro_rules! cuda_get {
     }};
 }
 
+/// A newer driver may return a code that `CUresult` lacks, and an enum must never hold such a value.
+type Status = u32;
+
 /// One of cudarc's functions, which serves only for its signature. Calling it would load
 /// `libcuda.so`, which in a toolkit is a stub that XLA would then get in place of the driver.
 pub trait Binding {
@@ -40,7 +43,7 @@ pub trait Binding {
 macro_rules! bindings {
     ($(($($T:ident)*))*) => {$(
         impl<$($T),*> Binding for unsafe fn($($T),*) -> CUresult {
-            type Function = unsafe extern "C" fn($($T),*) -> CUresult;
+            type Function = unsafe extern "C" fn($($T),*) -> Status;
         }
     )*};
 }
@@ -52,6 +55,13 @@ bindings!((A)(A B)(A B C)(A B C D)(A B C D E));
 /// # Safety
 /// `B` must be the signature of that function.
 pub unsafe fn find<B: Binding>(name: &'static str, _: B) -> Result<B::Function> {
+    // SAFETY: the caller's promise.
+    unsafe { symbol(name) }
+}
+
+/// # Safety
+/// `F` must be the type of a pointer to the function of that name.
+unsafe fn symbol<F>(name: &'static str) -> Result<F> {
     static DRIVER: OnceCell<usize> = OnceCell::new();
     let load = || {
         // SAFETY: loading NVIDIA's library is what the caller asks for. It is never closed.
@@ -69,24 +79,30 @@ pub unsafe fn find<B: Binding>(name: &'static str, _: B) -> Result<B::Function> 
     }
 }
 
-pub fn check(call: &'static str, status: CUresult) -> Result<()> {
-    if status == CUresult::CUDA_SUCCESS {
+pub fn check(call: &'static str, status: Status) -> Result<()> {
+    type Describe = unsafe extern "C" fn(Status, *mut *const c_char) -> Status;
+    if status == CUresult::CUDA_SUCCESS as Status {
         return Ok(());
     }
     let mut text = std::ptr::null();
     // SAFETY: the driver gives a static string, or leaves null for a code that it does not know.
     let text = unsafe {
-        let binding: unsafe fn(_, _) -> _ = sys::cuGetErrorString;
-        if let Ok(describe) = find("cuGetErrorString", binding) {
+        if let Ok(describe) = symbol::<Describe>("cuGetErrorString") {
             describe(status, &raw mut text);
         }
         if text.is_null() { c"unknown error" } else { CStr::from_ptr(text) }
     };
-    Err(Error::Driver { call, code: status as u32, text: text.to_string_lossy().into() })
+    Err(Error::Driver { call, code: status, text: text.to_string_lossy().into() })
 }
 
 /// The newest CUDA that the driver supports, as its major and minor version.
 pub fn version() -> Result<(i32, i32)> {
     // SAFETY: the only argument is the output.
     unsafe { cuda_get!(cuDriverGetVersion()) }.map(|code: i32| (code / 1000, code % 1000 / 10))
+}
+
+#[test]
+fn a_code_that_is_newer_than_the_bindings_is_reported_by_its_number() {
+    let message = check("cuInit", 12_345).unwrap_err().to_string();
+    assert!(message.starts_with("cuInit failed with CUDA error 12345"), "{message}");
 }
