@@ -39,9 +39,9 @@ impl Device {
             return Err(Error::ByteSize { ty: ty.clone(), expected, actual });
         }
         // PJRT transfers sub-byte integers one to a byte.
-        let mut unpacked = Vec::new();
+        let mut unpacked;
         let bytes = if ty.element().is_packed() {
-            unpacked.resize(ty.count(), 0);
+            unpacked = zeros(ty.count())?;
             packing::unpack(ty.element(), bytes, &mut unpacked);
             &unpacked
         } else {
@@ -160,7 +160,7 @@ impl Buffer {
     /// Copies the buffer to a device of this client or of another, and waits for the copy.
     pub fn copy_to(&self, target: &Device) -> Result<Buffer> {
         if target.client() != self.client() || self.ty.element().is_packed() {
-            let mut bytes = vec![0; self.ty.byte_size()];
+            let mut bytes = zeros(self.ty.byte_size())?;
             self.copy_to_bytes(0, &mut bytes)?;
             return target.buffer_from_bytes(&bytes, &self.ty);
         }
@@ -186,7 +186,7 @@ impl Buffer {
 
     /// Copies every element to the host.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
-        let mut values = vec![T::zeroed(); self.ty.count()];
+        let mut values = zeros(self.ty.count())?;
         self.copy_to_slice(0, &mut values)?;
         Ok(values)
     }
@@ -267,6 +267,14 @@ impl Buffer {
     }
 }
 
+/// Unlike `vec!`, this does not end the process if there is no room.
+fn zeros<T: Element>(count: usize) -> Result<Vec<T>> {
+    let mut values = Vec::new();
+    values.try_reserve_exact(count).map_err(|_| Error::OutOfMemory(count * size_of::<T>()))?;
+    values.resize(count, T::zeroed());
+    Ok(values)
+}
+
 fn check_range(offset: usize, count: usize, available: usize) -> Result<()> {
     match offset.checked_add(count) {
         Some(end) if end <= available => Ok(()),
@@ -282,4 +290,9 @@ impl Drop for Buffer {
             call!(api, PJRT_Buffer_Destroy, PJRT_Buffer_Destroy_Args { buffer: self.raw })
         };
     }
+}
+
+#[test]
+fn a_copy_that_has_no_room_is_an_error() {
+    assert!(matches!(zeros::<u16>(1 << 60), Err(Error::OutOfMemory(bytes)) if bytes == 1 << 61));
 }

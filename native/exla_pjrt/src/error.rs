@@ -25,6 +25,8 @@ pub enum Error {
     Plugin { code: Code, message: String },
     #[error("XLA crashed while compiling this program, in a process of its own. {0}")]
     Crashed(String),
+    #[error("cannot allocate {0} bytes of host memory to copy a buffer through")]
+    OutOfMemory(usize),
     #[error("there is no device {id}: the client has {count}")]
     NoSuchDevice { id: usize, count: usize },
     #[error("the buffer holds {actual} elements, but {requested} were requested")]

@@ -1,5 +1,6 @@
 //! The runtime with no BEAM: clients, both engines, callbacks, dumps, sharing and queues.
 
+use std::io::Write;
 use std::sync::{Arc, mpsc};
 
 use exla_graph::ElementType::F32;
@@ -11,7 +12,7 @@ use exla_runtime::program::callback::{Caller, Run};
 use exla_runtime::program::{Aliasing, Engine, Program, Source, dump, eager, handlers};
 use exla_runtime::queues::{COMPUTE, REAP, reap};
 use exla_runtime::sharing::buffer::Buffer;
-use exla_runtime::sharing::{import, share};
+use exla_runtime::sharing::{import, opening, share};
 
 fn open(name: &str, plugin: &str) -> Place {
     // Cargo has built the probe beside the folder of the tests.
@@ -137,6 +138,54 @@ fn an_export_opens_by_its_handle_until_it_is_released() {
     export.release();
     assert_eq!(open().err().unwrap().reason(), "stale_pointer");
     assert_eq!(values(&view), [5.0, 6.0]);
+}
+
+/// Maps a safetensors file of one tensor, whose `size` bytes lie at an odd offset and start as `data`.
+fn map_one(
+    dtype: &str,
+    count: u64,
+    size: u64,
+    data: &[u8],
+    place: Place,
+) -> exla_runtime::Result<Tensor> {
+    let header =
+        format!(r#"{{"x":{{"dtype":"{dtype}","shape":[{count}],"data_offsets":[0,{size}]}}}}"#);
+    let mut file = tempfile::NamedTempFile::new().unwrap();
+    file.write_all(&[&121u64.to_le_bytes(), format!("{header:121}").as_bytes(), data].concat())
+        .unwrap();
+    file.as_file().set_len(8 + 121 + size).unwrap();
+    Ok(opening::map_checkpoint(file.path(), place)?.remove(0).1)
+}
+
+#[test]
+fn a_pointer_that_is_imported_as_a_wider_type_is_aligned_for_that() {
+    let place = open("mapped", "/no/such/plugin.so");
+    let buffer =
+        Buffer::new(map_one("U8", 8, 8, bytemuck::cast_slice(&[1f32, 2.0]), place).unwrap());
+    let address = buffer.tensor().unwrap().memory.host_address().addr();
+    assert_eq!(address % 2, 1);
+    let export = share::local(&buffer).unwrap();
+    let import = |ty| {
+        import::issued(&export.handle, address, ty, Destination { place, follow: false }).unwrap()
+    };
+    assert_eq!(import(buffer.ty.clone()).memory.host_address().addr(), address);
+
+    let operands = [import(pair()), tensor([3.0, 4.0], place)].into();
+    let call = eager::Call::new(Op::Binary(Binary::Add), operands, None, place, true).unwrap();
+    assert_eq!(values(&call.run().unwrap()[0]), [4.0, 6.0]);
+}
+
+#[test]
+fn a_checkpoints_narrow_tensor_is_widened_within_the_memory_limit() {
+    let place = open("mapped", "/no/such/plugin.so");
+    let widened = map_one("F4", 4, 2, &[0x21, 0xF7], place).unwrap();
+    let expected = [0.5f32, 1.0, 6.0, -6.0].map(|value| (value.to_bits() >> 16) as u16);
+    assert_eq!(bytemuck::cast_slice::<u8, u16>(&widened.all_bytes().unwrap()), expected);
+
+    // The limit is far above what the other tests use. The file is sparse, and is never read.
+    exla_kernels::limit_memory(1 << 30);
+    let refused = map_one("F4", 1 << 36, 1 << 35, &[], place);
+    assert_eq!(refused.err().unwrap().reason(), "out_of_memory");
 }
 
 #[test]

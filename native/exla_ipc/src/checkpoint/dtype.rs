@@ -7,8 +7,11 @@ use safetensors::Dtype;
 pub(super) enum Reading {
     AsItIs(ElementType),
     /// Nx lacks the type, but `bf16` has each of its values.
-    Widened(fn(&[u8]) -> Vec<u8>),
+    Widened(Widen),
 }
+
+/// Fills its second argument with the values of the first, as `bf16`.
+pub(super) type Widen = fn(&[u8], &mut [u8]);
 
 pub(super) fn reading(dtype: Dtype) -> Option<Reading> {
     use ElementType::*;
@@ -29,21 +32,33 @@ pub(super) fn reading(dtype: Dtype) -> Option<Reading> {
         Dtype::F32 => F32,
         Dtype::F64 => F64,
         Dtype::C64 => C64,
-        Dtype::F8_E4M3FNUZ => return widened(|bytes| to_bf16(bytes.iter().copied(), fnuz::<4>)),
-        Dtype::F8_E5M2FNUZ => return widened(|bytes| to_bf16(bytes.iter().copied(), fnuz::<5>)),
-        Dtype::F8_E8M0 => return widened(|bytes| to_bf16(bytes.iter().copied(), power_of_two)),
+        Dtype::F8_E4M3FNUZ => {
+            return widened(|bytes, out| to_bf16(bytes.iter().copied(), fnuz::<4>, out));
+        }
+        Dtype::F8_E5M2FNUZ => {
+            return widened(|bytes, out| to_bf16(bytes.iter().copied(), fnuz::<5>, out));
+        }
+        Dtype::F8_E8M0 => {
+            return widened(|bytes, out| to_bf16(bytes.iter().copied(), power_of_two, out));
+        }
         Dtype::F4 => {
-            return widened(|bytes| to_bf16(bytes.iter().flat_map(|b| [b & 15, b >> 4]), e2m1));
+            return widened(|bytes, out| {
+                to_bf16(bytes.iter().flat_map(|b| [b & 15, b >> 4]), e2m1, out)
+            });
         }
         // The format does not say how 6-bit floats are packed.
         _ => return None,
     }))
 }
 
-fn to_bf16(codes: impl Iterator<Item = u8>, value: fn(u8) -> f32) -> Vec<u8> {
+fn to_bf16(codes: impl Iterator<Item = u8>, value: fn(u8) -> f32, out: &mut [u8]) {
     let table: [_; 256] =
         std::array::from_fn(|code| ((value(code as u8).to_bits() >> 16) as u16).to_ne_bytes());
-    codes.flat_map(|code| table[usize::from(code)]).collect()
+    out.as_chunks_mut()
+        .0
+        .iter_mut()
+        .zip(codes)
+        .for_each(|(slot, code)| *slot = table[usize::from(code)]);
 }
 
 /// A float with no infinities, from its sign, exponent and mantissa.

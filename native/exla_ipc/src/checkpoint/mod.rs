@@ -4,12 +4,13 @@ mod dtype;
 pub mod header;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use exla_graph::{ElementType, TensorType};
 
-use self::dtype::Reading;
+use self::dtype::{Reading, Widen};
 use crate::directory::file_names;
 use crate::error::failed_on;
 use crate::file::open_regular;
@@ -19,9 +20,28 @@ use crate::{Error, Mapping, Result, Segment};
 /// A tensor of a checkpoint.
 pub enum Weight {
     /// Tensor number `index` of a mapped file. It need not be aligned, even for its element type.
-    Mapped { segment: Arc<Segment>, index: usize },
-    /// The values of a type that we lack, in a wider one.
-    Widened { ty: TensorType, bytes: Vec<u8> },
+    Mapped {
+        segment: Arc<Segment>,
+        index: usize,
+    },
+    Narrow(Narrow),
+}
+
+/// A tensor of a type that we lack. Its reader supplies the memory to widen it into, and so decides
+/// what happens if there is none.
+pub struct Narrow {
+    /// Its type once it is widened.
+    pub ty: TensorType,
+    segment: Arc<Segment>,
+    bytes: Range<usize>,
+    widen: Widen,
+}
+
+impl Narrow {
+    pub fn widen_into(&self, target: &mut [u8]) {
+        assert_eq!(target.len(), self.ty.byte_size());
+        (self.widen)(&self.segment.mapping.bytes()[self.bytes.clone()], target);
+    }
 }
 
 pub type Weights = BTreeMap<String, Weight>;
@@ -79,7 +99,7 @@ fn map_file(path: &Path) -> Result<Mapping> {
 
 fn weights_of(path: &Path, mapping: Mapping) -> Result<Weights> {
     let items = header::parse(mapping.bytes()).map_err(|cause| Error::malformed(path, cause))?;
-    let (mut weights, mut names) = (Weights::new(), Vec::new());
+    let (mut names, mut narrow) = (Vec::new(), Vec::new());
     let mut layout = Layout::new(Kind::Container, [], Vec::new());
     for header::Item { name, dtype, dims, bytes } in items {
         let unusable = |why| Error::Unsupported { path: path.into(), tensor: name.clone(), why };
@@ -92,14 +112,16 @@ fn weights_of(path: &Path, mapping: Mapping) -> Result<Weights> {
                 names.push(name);
             }
             Some(Reading::Widened(widen)) => {
-                let (ty, bytes) = (type_of(ElementType::BF16)?, widen(&mapping.bytes()[bytes]));
-                weights.insert(name, Weight::Widened { ty, bytes });
+                let ty = type_of(ElementType::BF16)?;
+                narrow.push((name, ty, bytes, widen));
             }
             None => return Err(unusable(format!("Nx has no type for {dtype}"))),
         }
     }
     let segment = Arc::new(Segment::of_file(path, mapping, layout)?);
     let mapped = |(index, name)| (name, Weight::Mapped { segment: segment.clone(), index });
-    weights.extend(names.into_iter().enumerate().map(mapped));
-    Ok(weights)
+    let narrow = narrow.into_iter().map(|(name, ty, bytes, widen)| {
+        (name, Weight::Narrow(Narrow { ty, segment: segment.clone(), bytes, widen }))
+    });
+    Ok(names.into_iter().enumerate().map(mapped).chain(narrow).collect())
 }

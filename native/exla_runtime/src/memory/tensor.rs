@@ -108,6 +108,16 @@ impl Tensor {
         })
     }
 
+    /// The tensor, or a copy if it is in host memory that is not aligned for its element type.
+    pub fn aligned(self) -> Result<Self> {
+        let width = self.ty.element().bits().div_ceil(8);
+        if self.memory.host_address().addr().is_multiple_of(width) {
+            Ok(self)
+        } else {
+            Self::from_bytes(self.ty.clone(), &self.all_bytes()?, self.place)
+        }
+    }
+
     /// Whether a copy to `place` may share the memory.
     pub fn copies_as_view(&self, place: Place) -> bool {
         let shared = self.memory.segment().is_some() || self.memory.allocation().is_some();

@@ -12,7 +12,7 @@ use crate::device::Destination;
 use crate::error::{Result, refuse};
 use crate::memory::{Memory, Owner, Storage, Tensor, can_view};
 
-/// A view on the memory behind one of our own local pointers.
+/// A view on the memory behind one of our own local pointers, or a copy if it is misaligned.
 pub fn issued(handle: &[u8], address: usize, ty: TensorType, to: Destination) -> Result<Tensor> {
     let export = Export::find(handle)?;
     if export.flavor != (Flavor::Local { address }) {
@@ -37,7 +37,8 @@ pub fn issued(handle: &[u8], address: usize, ty: TensorType, to: Destination) ->
             memory.mark_lent();
             Ok(Tensor::committed(ty, place, memory))
         }
-        None => Ok(Tensor::committed(ty, place, source.memory)),
+        // A mapped checkpoint may be aligned for the source's type, and not for this one.
+        None => Tensor::committed(ty, place, source.memory).aligned(),
     }
 }
 

@@ -3,10 +3,11 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use exla_ipc::checkpoint::{self, Weight};
+use exla_ipc::checkpoint::{self, Narrow, Weight};
 use exla_ipc::format::Kind;
 use exla_ipc::store::{self, Current, Opened};
 use exla_ipc::{Attempt, Barrier, Label, Pad, Segment, file};
+use exla_kernels::Block;
 
 use super::gpu;
 use super::publication::Publication;
@@ -102,12 +103,21 @@ fn live(segment: Segment, host: Place) -> Result<Live> {
 
 /// A view on a tensor of a segment, or a copy if `place` cannot compute on it where it lies.
 fn tensor_at(segment: &Arc<Segment>, index: usize, place: Place) -> Result<Tensor> {
-    let (offset, ty) = &segment.layout.tensors[index];
+    let (_, ty) = &segment.layout.tensors[index];
     let view = Tensor::committed(ty.clone(), place, Memory::shared(segment.clone(), index));
-    if place.client.is_host() && offset.is_multiple_of(ty.element().bits().div_ceil(8)) {
-        Ok(view)
+    if place.client.is_host() {
+        view.aligned()
     } else {
         Tensor::from_bytes(ty.clone(), &view.all_bytes()?, place)
+    }
+}
+
+fn widened(narrow: Narrow, place: Place) -> Result<Tensor> {
+    let mut block = Block::new(narrow.ty.byte_size())?;
+    narrow.widen_into(&mut block);
+    match place.client.is_host() {
+        true => Ok(Tensor::committed(narrow.ty, place, Memory::heap(block, place))),
+        false => Tensor::from_bytes(narrow.ty, &block, place),
     }
 }
 
@@ -115,7 +125,7 @@ fn tensor_at(segment: &Arc<Segment>, index: usize, place: Place) -> Result<Tenso
 pub fn map_checkpoint(path: &Path, place: Place) -> Result<Vec<(String, Tensor)>> {
     let tensor = |weight| match weight {
         Weight::Mapped { segment, index } => tensor_at(&segment, index, place),
-        Weight::Widened { ty, bytes } => Tensor::from_bytes(ty, &bytes, place),
+        Weight::Narrow(narrow) => widened(narrow, place),
     };
     checkpoint::map(path)?.into_iter().map(|(name, weight)| Ok((name, tensor(weight)?))).collect()
 }
