@@ -1,6 +1,6 @@
 //! The dimensions of each op's result.
 
-use super::{Check, ensure};
+use super::check::{Check, ensure};
 use crate::limits::MAX_ELEMENTS;
 use crate::{
     Conv, Dims, Dot, ElementType, Fused, Op, Reducer, TensorType, Window, other_axes, pick,

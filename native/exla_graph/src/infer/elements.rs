@@ -1,6 +1,6 @@
 //! Which element types each op takes and gives.
 
-use super::{Check, ensure};
+use super::check::{Check, ensure};
 use crate::ElementType::{self, Pred, S32, U8};
 use crate::{Binary, Class, Compare, Op, Reducer, TensorType, Unary};
 

@@ -1,6 +1,6 @@
 //! The results of dense linear algebra.
 
-use super::{Check, ensure};
+use super::check::{Check, ensure};
 use crate::{Dims, ElementType, Linalg, TensorType};
 
 pub fn results(

@@ -1,29 +1,19 @@
 //! Validation of an op, and the types of its results.
 
+mod check;
 mod dims;
 mod elements;
 mod linalg;
 
 use smallvec::{SmallVec, smallvec};
 
+use self::check::{Check, ensure};
 pub(crate) use self::dims::{reduced, windowed};
 use crate::error::list;
 use crate::{ElementType, Error, Op, Result, TensorType};
 
 /// The types of an op's results.
 pub type Types = SmallVec<[TensorType; 1]>;
-
-/// Why an op is invalid.
-type Check<T = ()> = std::result::Result<T, String>;
-
-macro_rules! ensure {
-    ($condition:expr, $($message:tt)*) => {
-        if !$condition {
-            return Err(format!($($message)*));
-        }
-    };
-}
-use ensure;
 
 /// Checks `op` against its operands and gives its result types. `element` overrides the element
 /// type that the operands suggest, as Nx does when one of them was a literal.
