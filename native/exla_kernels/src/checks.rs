@@ -3,6 +3,7 @@
 use exla_graph::ElementType::{Pred, S64, U64};
 use exla_graph::{Binary, Op};
 
+use crate::number::Number;
 use crate::{Error, Input, Result};
 
 /// Refuses indices that are out of bounds, negative shifts and singular triangular systems.
@@ -19,13 +20,16 @@ pub fn check_values(op: &Op, inputs: &[Input<'_>]) -> Result<()> {
 }
 
 fn check_indices(inputs: &[Input<'_>], axes: &[usize]) -> Result<()> {
-    let (dims, indices) = (inputs[0].ty.dims(), inputs[1].to(S64)?);
-    let indices = indices.values::<i64>();
+    let (dims, element) = (inputs[0].ty.dims(), inputs[1].ty.element().unpacked());
     // Nearly always all are in bounds, which this finds out many at a time.
-    let smallest = axes.iter().map(|&axis| dims[axis] as u64).min().unwrap_or(0);
-    if vectorized!(indices.iter().fold(true, |all, &index| all & ((index as u64) < smallest))) {
+    let (smallest, indices) = (axes.iter().map(|&axis| dims[axis]).min(), inputs[1].to(element)?);
+    if element.is_integer()
+        && with_integer!(element, T => all_below::<T>(indices.values(), smallest.unwrap_or(0)))
+    {
         return Ok(());
     }
+    let indices = inputs[1].to(S64)?;
+    let indices = indices.values::<i64>();
     let mut each = indices.iter().zip(axes.iter().cycle());
     match each.find(|&(&index, &axis)| index as u64 >= dims[axis] as u64) {
         Some((&index, &axis)) => {
@@ -35,6 +39,11 @@ fn check_indices(inputs: &[Input<'_>], axes: &[usize]) -> Result<()> {
         }
         None => Ok(()),
     }
+}
+
+fn all_below<T: Number + TryFrom<usize>>(indices: &[T], size: usize) -> bool {
+    let last = T::try_from(size.saturating_sub(1)).unwrap_or(T::HIGHEST);
+    size > 0 && vectorized!(indices.iter().fold(true, |all, &i| all & (i >= T::ZERO) & (i <= last)))
 }
 
 fn check_shift(direction: &'static str, amounts: Input<'_>) -> Result<()> {

@@ -1,6 +1,6 @@
 //! Kernels that are prepared once, and then run on any data.
 
-use exla_graph::{ElementType, TensorType};
+use exla_graph::{Binary, ElementType, TensorType};
 
 use crate::Result;
 use crate::view::View;
@@ -26,6 +26,20 @@ impl Strided {
     }
 }
 
+/// An `f32` op between a kernel's result and something else, which gives as many elements.
+pub struct Following<'a> {
+    pub op: Binary,
+    pub result_is_left: bool,
+    pub operand: Operand<'a>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Operand<'a> {
+    Number(f32),
+    /// It has been broadcast to the result's dimensions, and becomes the kernel's next input.
+    Input(&'a Strided),
+}
+
 pub trait Kernel: Send + Sync {
     /// Each input is the memory that its view is on. Outputs are dense.
     fn run(&self, inputs: &[&[u8]], outputs: &mut [&mut [u8]]) -> Result<()>;
@@ -35,6 +49,16 @@ pub trait Kernel: Send + Sync {
 
     /// Whether the first output may start out as this input, which is then passed as an empty slice.
     fn may_overwrite(&self, _input: usize) -> bool {
+        false
+    }
+
+    /// Whether there are ops that it would [absorb](Self::absorb).
+    fn absorbs(&self) -> bool {
+        false
+    }
+
+    /// Makes an op on its result part of itself, if it can, and says whether it has.
+    fn absorb(&mut self, _following: &Following<'_>) -> bool {
         false
     }
 

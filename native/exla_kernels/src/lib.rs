@@ -39,7 +39,7 @@ pub use context::room::{
 pub use context::threads::{copy_bytes, keep_awake, with_core, with_helpers, without_core};
 pub use elementwise::chain::{ChainBuilder, Register};
 pub use error::{Error, Result};
-pub use kernel::{Kernel, Strided};
+pub use kernel::{Following, Kernel, Operand, Strided};
 pub use movement::indexing::index_of;
 pub use pipeline::{Pipeline, Source, Stage};
 pub use prepare::{prepare, prepare_copy, reads_views};

@@ -89,6 +89,7 @@ pub trait Number: Plain + PartialOrd {
     const ONE: Self;
     const LOWEST: Self;
     const HIGHEST: Self;
+    const IS_FLOAT: bool = false;
 
     fn plus(self, other: Self) -> Self;
     fn minus(self, other: Self) -> Self;
@@ -156,6 +157,7 @@ macro_rules! floats {
             const ONE: Self = 1.0;
             const LOWEST: Self = Self::NEG_INFINITY;
             const HIGHEST: Self = Self::INFINITY;
+            const IS_FLOAT: bool = true;
 
             #[inline(always)] fn plus(self, other: Self) -> Self { self + other }
             #[inline(always)] fn minus(self, other: Self) -> Self { self - other }

@@ -6,10 +6,10 @@ use exla_graph::{Dims, Op, TensorType};
 use smallvec::SmallVec;
 
 use crate::context::threads::copy_bytes;
-use crate::conv::Convolution;
 use crate::kernel::{Kernel, Strided};
 use crate::matmul::{Contraction, Product};
 use crate::movement::pad::Pad;
+use crate::movement::shape::interleaves;
 use crate::movement::strided::StridedCopy;
 use crate::movement::update::{PutSlice, scatter};
 use crate::tensor::{Input, Output};
@@ -40,18 +40,19 @@ pub fn prepare(
 ) -> Box<dyn Kernel> {
     let (out, width) = (&results[0], results[0].element().bits() / 8);
     let viewed = reads_views(op, 1, types, out);
+    let interleaved = |axis| {
+        interleaves(operands.len(), axis, out) && operands.iter().all(|x| x.view.is_contiguous())
+    };
     match op {
         Op::Dot(dot) => {
             let shape = Contraction::of_dot(dot, &operands[0].view, &operands[1].view);
             Box::new(Product::new(shape, [operands[0].element, operands[1].element], out.element()))
         }
-        Op::Conv(conv) if viewed => {
-            Box::new(Convolution::new(conv, &operands[0], &operands[1], out))
-        }
+        Op::Conv(conv) if viewed => crate::conv::prepare(conv, &operands[0], &operands[1], out),
         Op::Pad { padding } if viewed => {
             Box::new(Padded(Pad::new(&operands[0], padding), range(&operands[1])))
         }
-        Op::Concatenate { axis } | Op::Stack { axis } if viewed => {
+        Op::Concatenate { axis } | Op::Stack { axis } if viewed && !interleaved(*axis) => {
             let mut start = 0;
             let each = operands.iter().map(|Strided { view, .. }| {
                 let (mut source, mut target) = (view.clone(), View::dense(out.dims()));

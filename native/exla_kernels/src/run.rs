@@ -4,7 +4,6 @@ use exla_graph::{Fused, Op};
 
 use crate::Result;
 use crate::context::threads::copy_bytes;
-use crate::conv::Convolution;
 use crate::elementwise::convert::convert;
 use crate::elementwise::single;
 use crate::kernel::{Kernel, Strided};
@@ -79,7 +78,7 @@ fn run_other(op: &Op, inputs: &[Input<'_>], outputs: &mut [Output<'_>]) -> Resul
         Op::Conv(conv) => {
             let x = x().to(x().ty.element().unpacked())?;
             let [input, kernel] = [x.input().ty, inputs[1].ty].map(Strided::dense);
-            Convolution::new(conv, &input, &kernel, out.ty)
+            crate::conv::prepare(conv, &input, &kernel, out.ty)
                 .run(&[x.input().bytes, inputs[1].bytes], &mut [out.bytes])
         }
         Op::Fft { inverse, axis, epsilon, .. } => {

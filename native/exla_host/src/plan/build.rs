@@ -8,7 +8,7 @@ use exla_graph::scopes::MAIN;
 
 use super::builder::Builder;
 use super::steps::{Action, Plan};
-use super::{attention, control, lifetimes, placement};
+use super::{attention, control, epilogues, lifetimes, placement};
 
 impl Plan {
     /// [`Interface::of`](exla_graph::Interface::of) must have accepted the program and its aliases,
@@ -19,7 +19,7 @@ impl Plan {
     {
         let module = crate::fusions::for_plan(module, log)?;
         let (Module { graph, main: region }, scopes) = (&module, placement::assign(&module, log)?);
-        let mut builder = Builder::new(graph, module.use_counts());
+        let mut builder = Builder::new(graph, module.use_counts(), log.allows(epilogues::NAME));
         let parameters: Vec<_> =
             region.parameters.iter().map(|&id| builder.fresh(graph.ty(id))).collect();
         let mut main = control::plan_block(
@@ -30,6 +30,7 @@ impl Plan {
             control::as_it_is,
         )?;
 
+        (0..builder.epilogues).for_each(|_| log.record(epilogues::NAME));
         attention::join(&mut main, &builder.origins, log);
 
         let (owned, lent) = (
@@ -67,6 +68,7 @@ impl Plan {
             aliases: aliases.into(),
             calls: builder.calls,
             results,
+            bytes_made: builder.bytes_made.saturating_add(4 * copied as usize),
             work: builder.work.map(|work| work.saturating_add(copied)),
         })
     }

@@ -64,10 +64,14 @@ pub struct Builder<'a> {
     pub calls: Vec<Call>,
     pub origins: Origins,
     pub work: Option<u64>,
+    pub bytes_made: usize,
+    /// Whether products may absorb the ops after them, and how many have.
+    pub has_epilogues: bool,
+    pub epilogues: usize,
 }
 
 impl<'a> Builder<'a> {
-    pub fn new(graph: &'a Graph, uses: Vec<u32>) -> Self {
+    pub fn new(graph: &'a Graph, uses: Vec<u32>, has_epilogues: bool) -> Self {
         let (moved, parts, slots, constants, steps, calls, origins) = Default::default();
         let locations = vec![None; graph.value_count()];
         Self {
@@ -82,6 +86,9 @@ impl<'a> Builder<'a> {
             calls,
             origins,
             work: Some(0),
+            bytes_made: 0,
+            has_epilogues,
+            epilogues: 0,
         }
     }
 
@@ -167,6 +174,7 @@ impl<'a> Builder<'a> {
             return Ok(outputs);
         }
         self.work = self.work.map(|total| total.saturating_add(work).saturating_add(STEP_WORK));
+        self.bytes_made = sizes.iter().fold(self.bytes_made, |sum, &size| sum.saturating_add(size));
         let step = KernelStep {
             kernel,
             sizes,

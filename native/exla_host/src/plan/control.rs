@@ -7,25 +7,29 @@ use exla_kernels::{Result, View};
 
 use super::builder::{Builder, Location};
 use super::chains::{self, Chains};
-use super::ops;
 use super::steps::{Action, Block, Call, Fold, Slot, Slots};
+use super::{epilogues, ops};
 
 /// Plans the entries of a scope, whose parameters must be bound.
 fn plan_scope(builder: &mut Builder<'_>, scopes: &Scopes, scope: usize) -> Result<()> {
     let mut chains = Chains::default();
-    for &index in &scopes.all[scope].entries {
-        let entry = &builder.graph.entries()[index];
-        if !matches!(entry.node, Node::Constant(..)) && !chains.admit(builder, entry)? {
-            match entry.node {
-                // An open group may read memory that these change, or a value that they use inside.
-                Node::Op(Op::PutSlice | Op::Scatter { .. }, _) => chains.close_all(builder)?,
-                Node::Op(..) => chains.close_for(builder, &entry.operands)?,
-                _ => chains.close_all(builder)?,
+    for group in epilogues::group(builder, &scopes.all[scope].entries) {
+        let done = if group.len() > 1 { epilogues::plan(builder, &mut chains, &group)? } else { 0 };
+        for (position, &index) in group.iter().enumerate() {
+            let entry = &builder.graph.entries()[index];
+            let is_planned = position < done || matches!(entry.node, Node::Constant(..));
+            if !is_planned && !chains.admit(builder, entry)? {
+                // An open group may read memory that a barrier changes, or a value that it uses inside.
+                match epilogues::is_barrier(entry) {
+                    true => chains.close_all(builder)?,
+                    false => chains.close_for(builder, &entry.operands)?,
+                }
+                let results = plan_entry(builder, scopes, entry, scopes.first_child[index])?;
+                let each = entry.values.clone().zip(results);
+                each.for_each(|(id, location)| builder.bind(id, location));
             }
-            let results = plan_entry(builder, scopes, entry, scopes.first_child[index])?;
-            entry.values.clone().zip(results).for_each(|(id, location)| builder.bind(id, location));
+            entry.operands.iter().for_each(|&id| builder.remaining[id] -= 1);
         }
-        entry.operands.iter().for_each(|&id| builder.remaining[id] -= 1);
     }
     chains.close_all(builder)
 }

@@ -5,6 +5,7 @@ mod build;
 mod builder;
 mod chains;
 mod control;
+mod epilogues;
 mod lifetimes;
 mod ops;
 mod placement;

@@ -17,6 +17,8 @@ pub struct Plan {
     pub results: Vec<TensorType>,
     /// A bound on the [work](exla_graph::work) of one run, unless it has loops or calls.
     pub work: Option<u64>,
+    /// The bytes of all the values that its kernels make.
+    pub bytes_made: usize,
 }
 
 /// A custom call, which whoever runs the plan has to make.

@@ -1,6 +1,6 @@
 //! Functions of two or three elements.
 
-use bytemuck::{cast_slice, cast_slice_mut};
+use bytemuck::{bytes_of, cast_slice, cast_slice_mut};
 use exla_graph::ElementType::{self, F32, S64, U64};
 use exla_graph::{Binary, Compare};
 
@@ -37,8 +37,12 @@ fn arithmetic_run(op: Binary, element: ElementType) -> Run<2> {
         Pow | Atan2 if element.is_complex() => complex::binary(op, element),
         Pow if element == F32 => power_of_singles,
         Pow => with_number!(element, T => pairwise!(T::power)),
-        Max => with_number!(element, T => pairwise!(T::larger)),
-        Min => with_number!(element, T => pairwise!(T::smaller)),
+        Max => {
+            with_number!(element, T => |x, out| bounded(x, out, T::larger, |x: T, low| x <= low))
+        }
+        Min => {
+            with_number!(element, T => |x, out| bounded(x, out, T::smaller, |x: T, high| x >= high))
+        }
         Atan2 => {
             with_float!(element, T => |operands, out| zip_slowly(operands, out, |y: T, x: T| (y as f64).atan2(x as f64) as T))
         }
@@ -51,6 +55,28 @@ fn arithmetic_run(op: Binary, element: ElementType) -> Run<2> {
         RightShift => {
             with_integer!(element, T => pairwise!(|a: T, b: T| a.unbounded_shr(amount(b))))
         }
+    }
+}
+
+/// Against one number, as in ReLU, a comparison does what `combine` takes six instructions for. That
+/// is not so if the number is NaN, or the zero that loses a tie.
+#[inline(always)]
+fn bounded<T: Number>(
+    operands: [&[u8]; 2],
+    out: &mut [u8],
+    combine: impl Fn(T, T) -> T,
+    loses: impl Fn(T, T) -> bool,
+) {
+    let wins_ties = |bound: T| {
+        bound != T::ZERO || bytes_of(&combine(bound, bound.negated())) == bytes_of(&bound)
+    };
+    match operands.map(cast_slice::<_, T>) {
+        [x, &[bound]] | [&[bound], x]
+            if T::IS_FLOAT && !bound.is_unordered() && wins_ties(bound) =>
+        {
+            map([cast_slice(x)], out, move |x: T| if loses(x, bound) { bound } else { x })
+        }
+        _ => zip(operands, out, combine),
     }
 }
 

@@ -32,7 +32,7 @@ pub fn erf(x: f32) -> f32 {
 /// Least-squares polynomials in `w = -ln(1 - x²)` near the middle, and in its root in the tails.
 #[inline(always)]
 pub fn erf_inverse(x: f32) -> f32 {
-    let w = -ln((1.0 - f64::from(x)) * (1.0 + f64::from(x))) as f32;
+    let w = -ln_of_fraction((-x).mul_add(x, 1.0));
     let (u, v) = (w - 2.5, w.sqrt() - 3.0);
     let middle = polynomial!(
         u,
@@ -59,7 +59,18 @@ pub fn erf_inverse(x: f32) -> f32 {
         -0.00015323556
     );
     let factor = if w < 5.0 { middle } else { tail };
-    x * if x.abs() == 1.0 { f32::INFINITY } else { factor }
+    let edge = if x.abs() == 1.0 { f32::INFINITY } else { f32::NAN };
+    x * if x.abs() < 1.0 { factor } else { edge }
+}
+
+/// Like [`ln`], for a normal number up to one.
+#[inline(always)]
+fn ln_of_fraction(x: f32) -> f32 {
+    let k = x.to_bits().wrapping_sub(std::f32::consts::FRAC_1_SQRT_2.to_bits()) as i32 >> 23;
+    let m = f32::from_bits(x.to_bits().wrapping_sub((k as u32) << 23));
+    let s = (m - 1.0) / (m + 1.0);
+    let series = polynomial!(s * s, 2.0, 2.0 / 3.0, 2.0 / 5.0, 2.0 / 7.0, 2.0 / 9.0);
+    (k as f32).mul_add(std::f32::consts::LN_2, s * series)
 }
 
 /// Exact to rounding, by Halley's method from the estimate above.

@@ -149,14 +149,21 @@ impl Feed {
     }
 }
 
+/// An input that is read where it lies.
+struct Direct {
+    input: usize,
+    slot: usize,
+    /// Whether it has been read for the last time before the first output is written.
+    is_spent_first: bool,
+}
+
 pub struct Chain {
     tiling: Tiling,
     feeds: Vec<Feed>,
     homes: Vec<Home>,
     instructions: Vec<Instruction>,
     outputs: Vec<Slot>,
-    /// The value that each input is, if it is read where it lies.
-    direct: Vec<(usize, usize)>,
+    direct: Vec<Direct>,
     /// The bytes of one value in the workspace, and how many it holds.
     slot_size: usize,
     slot_count: usize,
@@ -203,14 +210,14 @@ impl Chain {
                 }
             }
         }
-        let direct = homes.iter().enumerate();
-        let direct = direct
-            .filter_map(
-                |(slot, home)| {
-                    if let Home::Input(input) = home { Some((slot, *input)) } else { None }
-                },
-            )
-            .collect();
+        let written = instructions.iter().position(|each| each.target.index == outputs[0].index);
+        let direct = homes.iter().enumerate().filter_map(|(slot, home)| match *home {
+            Home::Input(input) => {
+                Some(Direct { input, slot, is_spent_first: Some(last_use[slot]) < written })
+            }
+            _ => None,
+        });
+        let direct = direct.collect();
         Self { tiling, feeds, homes, instructions, outputs, direct, slot_size, slot_count, cost }
     }
 
@@ -283,9 +290,11 @@ impl Chain {
                 };
                 addresses[slot.index] = start.at((first * slot.width) as isize);
             }
-            for &(slot, input) in &self.direct {
+            for &Direct { input, slot, is_spent_first } in &self.direct {
                 let (feed, first) = (&self.feeds[input], self.outputs[0]);
-                addresses[slot] = if overwritten == Some(input) {
+                addresses[slot] = if overwritten == Some(input) && is_spent_first {
+                    addresses[first.index]
+                } else if overwritten == Some(input) {
                     let spare = space.wrapping_add(self.slot_count * self.slot_size);
                     // SAFETY: the workspace has one more slot for this.
                     unsafe { spare.copy_from_nonoverlapping(addresses[first.index], size(first)) };

@@ -93,11 +93,17 @@ impl Contraction {
         self.axes_mut().for_each(|axis| std::mem::swap(&mut axis.left, &mut axis.right));
     }
 
-    /// The same over the real parts of complex factors.
-    pub fn of_real_parts(&self) -> Self {
+    /// The same for complex factors, over their parts. The right factor must be followed, `apart`
+    /// elements on, by itself times `i`, which is what the left one's imaginary parts multiply.
+    pub fn of_parts(&self, apart: usize) -> Self {
         let mut real = self.clone();
-        real.axes_mut().for_each(|axis| (axis.left, axis.right) = (2 * axis.left, 2 * axis.right));
+        for axis in real.axes_mut() {
+            (axis.left, axis.right, axis.out) = (2 * axis.left, 2 * axis.right, 2 * axis.out);
+        }
         real.offsets = self.offsets.map(|offset| 2 * offset);
+        real.columns.push(Axis { size: 2, left: 0, right: 1, out: 1 });
+        real.simplify();
+        real.depth.push(Axis { size: 2, left: 1, right: 2 * apart as isize, out: 0 });
         real
     }
 

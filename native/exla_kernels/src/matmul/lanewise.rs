@@ -30,8 +30,13 @@ for_each_isa! {
         vectors!(4);
         vectors!(1);
         for lane in first..count {
-            let term = |&[a, b]: &[isize; 2]| (*left.offset(a).add(lane)).times(*right.offset(b).add(lane));
-            *out.add(lane) = depth.iter().map(term).fold(T::ZERO, T::plus);
+            // In a vector too, so that a result does not depend on its lane.
+            let mut sum = T::splat(isa, T::ZERO);
+            for &[a, b] in depth {
+                let (a, b) = (*left.offset(a).add(lane), *right.offset(b).add(lane));
+                sum = T::mul_add(isa, T::splat(isa, a), T::splat(isa, b), sum);
+            }
+            *out.add(lane) = super::simd::lane::<T, I>(&sum, 0);
         }
     }
 }

@@ -7,6 +7,7 @@
 )]
 
 mod contraction;
+mod epilogue;
 mod lanewise;
 mod packed;
 mod product;

@@ -8,7 +8,7 @@ use rten_simd::Isa;
 
 use super::contraction::{Matrices, Task};
 use super::simd::{
-    Sum, for_each_isa, has_many_registers, lanes, load, prefetch, store, tile_width,
+    Sum, for_each_isa, from_lanes, has_many_registers, lanes, load, prefetch, store, tile_width,
     tile_width_here,
 };
 use super::source::{Reader, Source};
@@ -124,6 +124,9 @@ for_each_isa! {
             for (p, place) in depth.iter().enumerate() {
                 if follows {
                     store::<T, I>(S::load::<I>(base, start + place + part[0]), to.add(p * width));
+                } else if part.len() == lanes {
+                    let values = from_lanes::<T, I>(|j| S::get(base, start + place + part[j]));
+                    store::<T, I>(values, to.add(p * width));
                 } else {
                     store::<T, I>(T::splat(isa, T::ZERO), to.add(p * width));
                     for (j, column) in part.iter().enumerate() {
@@ -145,8 +148,9 @@ struct Sliver<'a, T> {
     columns: usize,
     /// Whether the result has the sums of earlier blocks.
     adds: bool,
-    /// Addresses in the next block, of which each tile asks for `quota` pairs.
-    ahead: &'a [[usize; 2]],
+    /// Offsets from `next` into the next block, of which each tile asks for `quota` pairs.
+    ahead: &'a [[isize; 2]],
+    next: *const u8,
     quota: usize,
 }
 
@@ -168,7 +172,7 @@ for_each_isa! {
 unsafe fn tiles<T: Sum, I: Isa, const R: usize, const V: usize>(isa: I, sliver: &Sliver<'_, T>) {
     let (lanes, width, mut panel) = (lanes::<T, I>(), V * lanes::<T, I>(), sliver.panels);
     let left: [*const T; R] = std::array::from_fn(|r| sliver.left[r]);
-    let mut ahead = sliver.ahead;
+    let (mut ahead, next) = (sliver.ahead, sliver.next);
     // SAFETY: the sliver describes readable rows, whole panels and writable results.
     unsafe {
         for column in (0..sliver.columns).step_by(width) {
@@ -193,10 +197,10 @@ unsafe fn tiles<T: Sum, I: Isa, const R: usize, const V: usize>(isa: I, sliver: 
             let wanted;
             (wanted, ahead) = ahead.split_at(sliver.quota.min(ahead.len()).min(fours.len()));
             for (&[a, b, c, d], &[first, second]) in fours.iter().zip(wanted) {
-                prefetch(isa, first as *const u8);
+                prefetch(isa, next.wrapping_offset(first));
                 step!(a);
                 step!(b);
-                prefetch(isa, second as *const u8);
+                prefetch(isa, next.wrapping_offset(second));
                 step!(c);
                 step!(d);
             }
@@ -243,8 +247,9 @@ unsafe fn store_part<T: Sum>(sums: *const T, out: *mut T, count: usize, adds: bo
     }
 }
 
-/// Lists an address in each cache line of a block that is stored in runs, and gives their number.
-fn list_lines(block: &Block<'_>, bits: usize, lines: &mut [usize]) -> usize {
+/// Lists an offset from its first element into each cache line of a block that is stored in runs, and
+/// gives their number.
+fn list_lines(block: &Block<'_>, bits: usize, lines: &mut [isize]) -> usize {
     let (starts, run) = match block {
         Block { depth, columns, .. } if is_run(columns) => (depth, columns),
         Block { depth, columns, .. } if is_run(depth) => (columns, depth),
@@ -253,13 +258,17 @@ fn list_lines(block: &Block<'_>, bits: usize, lines: &mut [usize]) -> usize {
     let each = (run.len() * bits).div_ceil(8 * LINE);
     // Each row writes whole groups, and the next one overwrites what is too many.
     vectorized!(for (row, start) in starts.iter().enumerate() {
-        let mut at = block.base.addr() + (block.start + start + run[0]) as usize * bits / 8;
+        let mut at = (start - starts[0]) * bits as isize / 8;
         for group in lines[row * each..][..each.next_multiple_of(4)].as_chunks_mut::<4>().0 {
-            (*group, at) = (std::array::from_fn(|i| at + i * LINE), at + 4 * LINE);
+            (*group, at) =
+                (std::array::from_fn(|i| at + (i * LINE) as isize), at + 4 * LINE as isize);
         }
     });
     starts.len() * each
 }
+
+/// It is given the starts of some runs of results whose sums are complete, and their length.
+pub type Finish<'a, T> = dyn Fn(&[*mut T], usize) + Sync + 'a;
 
 /// How the two factors are read.
 #[derive(Clone, Copy)]
@@ -274,7 +283,12 @@ pub struct Packer<T> {
 /// # Safety
 /// The task must lie within readable factors and a result whose columns follow each other, and no
 /// other thread may use its part of that.
-pub unsafe fn run<T: Sum>(axes: &Matrices, packer: &Packer<T>, task: &Task<T>) -> Result<()> {
+pub unsafe fn run<T: Sum>(
+    axes: &Matrices,
+    packer: &Packer<T>,
+    task: &Task<T>,
+    finish: Option<&Finish<'_, T>>,
+) -> Result<()> {
     let (Packer { left, pack, bits, blocking }, tile) = (*packer, tile_width_here::<T>());
     let (rows, most) = (task.rows.len(), blocking.depth);
     let across = task.columns.len().div_ceil(blocking.width);
@@ -285,7 +299,7 @@ pub unsafe fn run<T: Sum>(axes: &Matrices, packer: &Packer<T>, task: &Task<T>) -
         if blocks > 1 { most * widest * bits / (8 * LINE) + most + widest + 4 } else { 0 };
     let tables = [most, most, most, widest, rows, rows];
     let size = tables.map(Workspace::size_of::<isize>).iter().sum::<usize>()
-        + Workspace::size_of::<usize>(line_count)
+        + Workspace::size_of::<isize>(line_count)
         + Workspace::size_of::<T>(most * widest)
         + Workspace::size_of::<T>(ROWS * most);
     let step = axes.left_depth[axes.left_depth.len() - 1].1;
@@ -301,7 +315,7 @@ pub unsafe fn run<T: Sum>(axes: &Matrices, packer: &Packer<T>, task: &Task<T>) -
 
     with_workspace(size, |mut space| {
         let (panels, copies) = (space.take::<T>(most * widest), space.take::<T>(ROWS * most));
-        let lines = space.take::<usize>(line_count);
+        let lines = space.take::<isize>(line_count);
         let [left_depth, right_depth, counting, right_columns, left_rows, out_rows] =
             tables.map(|count| space.take::<isize>(count));
         places(&[(most, 1)], 0, counting);
@@ -318,15 +332,21 @@ pub unsafe fn run<T: Sum>(axes: &Matrices, packer: &Packer<T>, task: &Task<T>) -
             }};
         }
 
+        // Along single axes, every block lies as the first does.
+        let all_alike = axes.right_depth.len() == 1 && axes.right_columns.len() == 1;
         let mut block = locate!(0);
+        let mut listed = if all_alike && blocks > 1 { list_lines(&block, bits, lines) } else { 0 };
         for index in 0..blocks {
             // SAFETY: the caller's promise, and the panels were sized for the block.
             unsafe { pack(&block, panels.as_mut_ptr()) };
-            let mut listed = 0;
             if index + 1 < blocks {
                 block = locate!(index + 1);
-                listed = list_lines(&block, bits, lines);
+                listed = if all_alike { listed } else { list_lines(&block, bits, lines) };
+            } else {
+                listed = 0;
             }
+            let first = block.start + block.depth[0] + block.columns[0];
+            let next = block.base.wrapping_offset(first * bits as isize / 8);
             let ((depths, columns), pairs) = (extents(index), lines[..listed].as_chunks::<2>().0);
             let (depth, tiles) = (depths.len(), columns.len().div_ceil(tile));
             let quota = pairs.len().div_ceil(rows.div_ceil(ROWS) * tiles).max(1);
@@ -358,10 +378,14 @@ pub unsafe fn run<T: Sum>(axes: &Matrices, packer: &Packer<T>, task: &Task<T>) -
                     columns: columns.len(),
                     adds: depths.start > task.depth.start,
                     ahead: ahead.next().unwrap_or_default(),
+                    next,
                     quota,
                 };
                 // SAFETY: the caller's promise.
                 unsafe { sweep(&sliver) };
+                if let Some(finish) = finish.filter(|_| depths.end == task.depth.end) {
+                    finish(&sliver.out[..sliver.count], sliver.columns);
+                }
             }
         }
     })

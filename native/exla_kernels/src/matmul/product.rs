@@ -5,12 +5,16 @@ use std::ops::Range;
 use exla_graph::ElementType::{self, *};
 
 use super::contraction::{Contraction, size};
+use super::epilogue::Epilogue;
 use super::schedule::{Factor, Schedule};
 use super::simd::Sum;
 use super::source::{Brain, Byte, E4M3, E5M2, Half, Nibble, Same, Single};
 use super::thin;
 use crate::Result;
-use crate::kernel::{Kernel, Strided};
+use crate::context::block::Block;
+use crate::context::threads::Shared;
+use crate::elementwise::function::map;
+use crate::kernel::{Following, Kernel, Strided};
 use crate::tensor::{Input, Output, Scratch, intermediate};
 
 /// From these depths on, `f32` is summed in `f64`. That is free where memory sets the speed.
@@ -37,6 +41,8 @@ pub struct Product {
     summed_in: ElementType,
     result: ElementType,
     count: usize,
+    /// It is there if the kernel can have one, and may be empty.
+    epilogue: Option<Epilogue>,
 }
 
 fn single_factor(element: ElementType) -> Option<Factor<f32>> {
@@ -64,8 +70,15 @@ impl Product {
             integer if integer.bits() <= 32 => S32,
             _ => S64,
         };
-        let read_as = factors.map(|stored| match (working, summed_in) {
+        // The packed kernel reads its left factor once for each block of columns. Where that is the
+        // smaller one, as activations are beside weights, widening it beforehand is far less work.
+        let is_reread = !is_thin && shape.columns.last().is_some_and(|axis| axis.out == 1);
+        let is_reread =
+            is_reread && size(&shape.columns) > 128 && shape.span(0).end <= shape.span(1).end;
+        let read_as = [0, 1].map(|i| (factors[i], i == 0 && is_reread));
+        let read_as = read_as.map(|(stored, is_reread)| match (working, summed_in) {
             (C64 | C128, _) => working,
+            (F32, F32) if is_reread => F32,
             (F32, F32) if single_factor(stored).is_some() => stored,
             (F64, _) if stored == F32 => F32,
             (F32 | F64, _) => working,
@@ -76,7 +89,8 @@ impl Product {
         let sides =
             [0, 1].map(|i| Side { stored: factors[i], read_as: read_as[i], span: shape.span(i) });
 
-        let shape = if result.is_complex() { shape.of_real_parts() } else { shape };
+        let shape =
+            if result.is_complex() { shape.of_parts(sides[1].span.end as usize) } else { shape };
         fn plain<T: Sum>(shape: Contraction) -> Schedule<T> {
             Schedule::new(shape, [Factor::of::<Same>(); 2])
         }
@@ -97,7 +111,13 @@ impl Product {
             S32 => Typed::Word(plain(shape)),
             _ => Typed::Long(plain(shape)),
         };
-        Self { schedule, sides, summed_in, result, count }
+        let epilogue = match &schedule {
+            Typed::Single(schedule) if result == F32 => {
+                schedule.finished_width().map(Epilogue::new)
+            }
+            _ => None,
+        };
+        Self { schedule, sides, summed_in, result, count, epilogue }
     }
 
     /// Which kernel runs it, and whether each factor is read where it lies.
@@ -109,39 +129,37 @@ impl Product {
             Typed::Long(schedule) => schedule.method_name(),
         };
         let [left, right] = [0, 1].map(|i| self.sides[i].read_as);
-        format!("{left} by {right} in {}, {method}", self.summed_in)
+        let absorbed = match self.epilogue.as_ref().map_or(0, Epilogue::len) {
+            0 => String::new(),
+            1 => ", and 1 op".into(),
+            count => format!(", and {count} ops"),
+        };
+        format!("{left} by {right} in {}, {method}{absorbed}", self.summed_in)
     }
 
-    /// Multiplies the factors or, if they are complex, the real (0) or imaginary (1) part of each.
-    fn multiply(&self, factors: [&[u8]; 2], parts: [usize; 2], out: &mut [u8]) -> Result<()> {
-        let starts =
-            [0, 1].map(|i| factors[i][parts[i] * self.sides[i].read_as.bits() / 16..].as_ptr());
+    fn multiply(&self, factors: [&[u8]; 2], out: &mut [u8]) -> Result<()> {
+        let starts = factors.map(<[u8]>::as_ptr);
         // SAFETY: `run` has checked the spans, and a converted factor covers its own.
         unsafe {
             match &self.schedule {
-                Typed::Single(schedule) => schedule.run(starts, out),
-                Typed::Double(schedule) => schedule.run(starts, out),
-                Typed::Word(schedule) => schedule.run(starts, out),
-                Typed::Long(schedule) => schedule.run(starts, out),
+                Typed::Single(schedule) => schedule.run(starts, out, None),
+                Typed::Double(schedule) => schedule.run(starts, out, None),
+                Typed::Word(schedule) => schedule.run(starts, out, None),
+                Typed::Long(schedule) => schedule.run(starts, out, None),
             }
         }
     }
 
-    fn multiply_complex(&self, factors: [&[u8]; 2], out: &mut Output<'_>) -> Result<()> {
-        let real = |parts| {
-            let ty = out.ty.with_element(self.summed_in);
-            Scratch::build(ty, |out| self.multiply(factors, parts, out.bytes))
-        };
-        let products = [real([0, 0])?, real([1, 1])?, real([0, 1])?, real([1, 0])?];
-        out.via(self.summed_in.to_complex(), |out| {
-            with_float!(self.summed_in, T => {
-                let [rr, ii, ri, ir] = [0, 1, 2, 3].map(|i| products[i].input().values::<T>());
-                for (i, slot) in out.values::<[T; 2]>().iter_mut().enumerate() {
-                    *slot = [rr[i] - ii[i], ri[i] + ir[i]];
-                }
-            });
-            Ok(())
-        })
+    fn multiply_complex(&self, [left, right]: [&[u8]; 2], out: &mut Output<'_>) -> Result<()> {
+        let (element, count) = (self.sides[1].read_as, self.sides[1].span.end as usize);
+        let size = count * element.bits() / 8;
+        let mut both = Block::new(2 * size)?;
+        let (same, turned) = both.split_at_mut(size);
+        same.copy_from_slice(&right[..size]);
+        with_float!(element.component(), T => {
+            map([&right[..size]], turned, |[re, im]: [T; 2]| [-im, re])
+        });
+        out.via(self.summed_in.to_complex(), |out| self.multiply([left, &both], out.bytes))
     }
 }
 
@@ -170,14 +188,35 @@ impl Kernel for Product {
         let copies = [converted(0)?, converted(1)?];
         let factors =
             [0, 1].map(|i| copies[i].as_ref().map_or(inputs[i], |copy| copy.input().bytes));
+        if let (Typed::Single(schedule), Some(epilogue)) = (&self.schedule, &self.epilogue)
+            && epilogue.len() > 0
+        {
+            let (operands, start) = (&inputs[2..], Shared::new(outputs[0].as_mut_ptr()));
+            epilogue.check(operands);
+            // SAFETY: the schedule gives parts of its rows, and everything has been checked.
+            return unsafe {
+                let finish = |rows: &[*mut f32], length| {
+                    epilogue.apply(operands, start.at(0).cast(), rows, length)
+                };
+                schedule.run(factors.map(<[u8]>::as_ptr), outputs[0], Some(&finish))
+            };
+        }
         if self.result == self.summed_in {
-            return self.multiply(factors, [0, 0], outputs[0]);
+            return self.multiply(factors, outputs[0]);
         }
         let mut out = Output { ty: &intermediate(self.result, &[self.count]), bytes: outputs[0] };
         match self.result.is_complex() {
             true => self.multiply_complex(factors, &mut out),
-            false => out.via(self.summed_in, |out| self.multiply(factors, [0, 0], out.bytes)),
+            false => out.via(self.summed_in, |out| self.multiply(factors, out.bytes)),
         }
+    }
+
+    fn absorbs(&self) -> bool {
+        self.epilogue.is_some()
+    }
+
+    fn absorb(&mut self, following: &Following<'_>) -> bool {
+        self.epilogue.as_mut().and_then(|epilogue| epilogue.push(following)).is_some()
     }
 
     fn name(&self) -> String {

@@ -4,7 +4,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::contraction::{Axis, Contraction, Matrices, Task, size, strides};
 use super::lanewise;
-use super::packed::{self, Blocking, Pack, Packer};
+use super::packed::{self, Blocking, Finish, Pack, Packer};
 use super::simd::{Sum, tile_width_here};
 use super::source::{Reader, Source};
 use super::thin::{self, Lines, Multiply};
@@ -184,9 +184,20 @@ impl<T: Sum> Schedule<T> {
         }
     }
 
+    /// The results in a row, if [`Self::run`] can have parts of rows finished as they are complete.
+    pub fn finished_width(&self) -> Option<usize> {
+        let can = matches!(self.method, Method::Packed(_)) && self.depth.count == 1;
+        can.then_some(self.columns.size)
+    }
+
     /// # Safety
     /// Every place that the contraction names must be readable in the factors.
-    pub unsafe fn run(&self, mut factors: [*const u8; 2], out: &mut [u8]) -> Result<()> {
+    pub unsafe fn run(
+        &self,
+        mut factors: [*const u8; 2],
+        out: &mut [u8],
+        finish: Option<&Finish<'_, T>>,
+    ) -> Result<()> {
         let out: &mut [T] = cast_slice_mut(out);
         assert_eq!(out.len(), self.result_count);
         if self.swapped {
@@ -195,17 +206,22 @@ impl<T: Sum> Schedule<T> {
         let factors = factors.map(|factor| Shared::new(factor.cast_mut()));
         if self.depth.count == 1 {
             // SAFETY: the caller's promise.
-            return unsafe { self.run_tasks(&factors, out) };
+            return unsafe { self.run_tasks(&factors, out, finish) };
         }
         let mut parts = Block::new(self.depth.count * size_of_val(out))?;
         // SAFETY: as above.
-        unsafe { self.run_tasks(&factors, cast_slice_mut(&mut parts)) }?;
+        unsafe { self.run_tasks(&factors, cast_slice_mut(&mut parts), None) }?;
         add_parts(cast_slice(&parts), out);
         Ok(())
     }
 
     /// `out` has a whole result for each part of the depth.
-    unsafe fn run_tasks(&self, factors: &[Shared<u8>; 2], out: &mut [T]) -> Result<()> {
+    unsafe fn run_tasks(
+        &self,
+        factors: &[Shared<u8>; 2],
+        out: &mut [T],
+        finish: Option<&Finish<'_, T>>,
+    ) -> Result<()> {
         let (out, [rows, depth, columns]) =
             (Shared::new(out.as_mut_ptr()), [self.rows, self.depth, self.columns]);
         let area = depth.piece.min(depth.size) * columns.piece.min(columns.size);
@@ -229,7 +245,9 @@ impl<T: Sum> Schedule<T> {
                 // SAFETY: the caller's promise, and no two tasks have a result in common.
                 unsafe {
                     match &self.method {
-                        Method::Packed(packer) => packed::run(&self.matrices, packer, &task)?,
+                        Method::Packed(packer) => {
+                            packed::run(&self.matrices, packer, &task, finish)?
+                        }
                         &Method::Thin(lines, multiply) => {
                             thin::run(&self.matrices, self.left, (lines, multiply), &task)?
                         }

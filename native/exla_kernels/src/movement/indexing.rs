@@ -63,24 +63,32 @@ pub fn slice(
     read_view(inputs[0], &window(inputs[0].ty.dims(), &inputs[1..], lengths, steps), out)
 }
 
-/// Fills row `i` of `out`, which has `length` elements, with row `source_row(i)` of `x`.
+/// Fills the rows of `out`, which have `length` elements, with rows of `x`. For the rows from some
+/// number on, `sources` tells which.
 fn copy_rows(
     x: Input<'_>,
     length: usize,
     out: &mut Output<'_>,
-    source_row: impl Fn(usize) -> usize + Sync,
+    sources: &(dyn Fn(usize, &mut [usize]) + Sync),
 ) -> Result<()> {
+    const BATCH: usize = 64;
     fn typed<T: Plain>(
         x: &[T],
         length: usize,
         out: &mut [T],
-        source_row: &(dyn Fn(usize) -> usize + Sync),
+        sources: &(dyn Fn(usize, &mut [usize]) + Sync),
     ) {
         for_chunks(out, length, 2, |start, chunk| {
-            for (row, index) in chunk.chunks_exact_mut(length).zip(start / length..) {
-                match row {
-                    [only] => *only = x[source_row(index)],
-                    _ => row.copy_from_slice(&x[source_row(index) * length..][..length]),
+            let mut rows = [0; BATCH];
+            let firsts = (start / length..).step_by(BATCH);
+            for (batch, first) in chunk.chunks_mut(BATCH * length).zip(firsts) {
+                sources(first, &mut rows[..batch.len() / length]);
+                if length == 1 {
+                    batch.iter_mut().zip(&rows).for_each(|(slot, &row)| *slot = x[row]);
+                    continue;
+                }
+                for (target, &row) in batch.chunks_exact_mut(length).zip(&rows) {
+                    target.copy_from_slice(&x[row * length..][..length]);
                 }
             }
         });
@@ -88,7 +96,7 @@ fn copy_rows(
     let element = out.ty.element().unpacked();
     let x = x.to(element)?;
     out.via(element, |out| {
-        with_width!(x.input().width(), T => typed::<T>(x.values(), length, out.values(), &source_row));
+        with_width!(x.input().width(), T => typed::<T>(x.values(), length, out.values(), sources));
         Ok(())
     })
 }
@@ -133,9 +141,12 @@ pub fn gather(inputs: &[Input<'_>], axes: &[usize], out: &mut Output<'_>) -> Res
     if let (&[size], 1) = (&sizes[..], length) {
         return pick_in_rows(x.input(), size, (indices, 0), indices.len(), out);
     }
-    copy_rows(x.input(), length, out, |row| {
-        let index = indices[row * sizes.len()..].iter().zip(&sizes);
-        index.fold(0, |flat, (&index, &size)| flat * size + clamp(index, size))
+    copy_rows(x.input(), length, out, &|first, rows| {
+        rows.fill(0);
+        for (axis, &size) in sizes.iter().enumerate() {
+            let along = indices[first * sizes.len() + axis..].iter().step_by(sizes.len());
+            rows.iter_mut().zip(along).for_each(|(row, &at)| *row = *row * size + clamp(at, size));
+        }
     })
 }
 
@@ -145,11 +156,12 @@ pub fn take(inputs: &[Input<'_>], axis: usize, out: &mut Output<'_>) -> Result<(
     if inner == 1 {
         return pick_in_rows(inputs[0], size, (indices, 0), indices.len(), out);
     }
-    if inputs[0].ty.count() == size * inner {
-        return copy_rows(inputs[0], inner, out, |row| clamp(indices[row], size));
-    }
-    copy_rows(inputs[0], inner, out, |row| {
-        row / indices.len() * size + clamp(indices[row % indices.len()], size)
+    copy_rows(inputs[0], inner, out, &|first, rows| {
+        let (mut slab, mut at) = (first / indices.len(), first % indices.len());
+        for row in rows {
+            *row = slab * size + clamp(indices[at], size);
+            (slab, at) = if at + 1 == indices.len() { (slab + 1, 0) } else { (slab, at + 1) };
+        }
     })
 }
 
@@ -159,7 +171,9 @@ pub fn take_along_axis(inputs: &[Input<'_>], axis: usize, out: &mut Output<'_>) 
     if inner == 1 {
         return pick_in_rows(inputs[0], size, (indices, slab), slab, out);
     }
-    copy_rows(inputs[0], 1, out, |i| {
-        (i / slab * size + clamp(indices[i], size)) * inner + i % inner
+    copy_rows(inputs[0], 1, out, &|first, places| {
+        for (place, i) in places.iter_mut().zip(first..) {
+            *place = (i / slab * size + clamp(indices[i], size)) * inner + i % inner;
+        }
     })
 }

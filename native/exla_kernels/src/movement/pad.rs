@@ -1,8 +1,9 @@
 //! Padding, which convolutions and windows also start with.
 
+use bytemuck::{cast_slice_mut, pod_read_unaligned};
 use exla_graph::{Dims, Padding};
 
-use super::strided::StridedCopy;
+use super::strided::{StridedCopy, fill};
 use crate::kernel::Strided;
 use crate::view::View;
 use crate::{Error, Result};
@@ -51,11 +52,11 @@ impl Pad {
     pub fn fill(&self, source: &[u8], value: Option<&[u8]>, out: &mut [u8]) {
         let zero = 0u128;
         let value = &value.unwrap_or(bytemuck::bytes_of(&zero))[..self.width];
-        let count = out.len() / self.width;
-        if self.copy.as_ref().is_none_or(|copy| copy.count() < count) {
-            let everywhere = View { offset: 0, axes: [(count, 0)][..].into() };
-            StridedCopy::to_dense(self.width, &everywhere).run(value, out);
+        match &self.copy {
+            Some(copy) => copy.run_over(source, out, value),
+            None => {
+                with_width!(self.width, T => fill::<T>(cast_slice_mut(out), pod_read_unaligned(value)))
+            }
         }
-        self.copy.iter().for_each(|copy| copy.run(source, out));
     }
 }

@@ -1,11 +1,14 @@
 //! Creation, and ops that only move elements.
 
 use exla_graph::ElementType::{S64, U8};
-use exla_graph::{Padding, pick};
+use exla_graph::{Padding, TensorType, pick};
+use smallvec::SmallVec;
 
 use super::pad::Pad;
 use super::strided::StridedCopy;
+use crate::context::threads::for_chunks;
 use crate::kernel::Strided;
+use crate::number::Plain;
 use crate::tensor::{Operand, Scratch, intermediate};
 use crate::view::View;
 use crate::{Input, Output, Result};
@@ -71,10 +74,38 @@ pub fn pad(inputs: &[Input<'_>], padding: &[Padding], out: &mut Output<'_>) -> R
     })
 }
 
+/// Whether joining so many tensors takes one element from each in turn, and has a loop of its own.
+pub fn interleaves(count: usize, axis: usize, out: &TensorType) -> bool {
+    (2..=3).contains(&count) && out.dims()[axis..].iter().product::<usize>() == count
+}
+
+fn interleave<T: Plain, const N: usize>(parts: [&[T]; N], out: &mut [T]) {
+    #[inline(always)]
+    fn fill<T: Plain, const N: usize>(parts: [&[T]; N], out: &mut [[T; N]]) {
+        let parts = parts.map(|part| &part[..out.len()]);
+        for (i, group) in out.iter_mut().enumerate() {
+            (0..N).for_each(|part| group[part] = parts[part][i]);
+        }
+    }
+    for_chunks(out.as_chunks_mut::<N>().0, 64, N, |start, chunk| {
+        vectorized!(fill(parts.map(|part| &part[start..]), chunk))
+    });
+}
+
 /// Joins along `axis`, which may be a new one.
 pub fn concatenate(inputs: &[Input<'_>], axis: usize, out: &mut Output<'_>) -> Result<()> {
     let (element, outer) = (out.ty.element(), out.ty.dims()[..axis].iter().product::<usize>());
     out.via(element.unpacked(), |out| {
+        if interleaves(inputs.len(), axis, out.ty) {
+            let parts = inputs.iter().map(|x| x.to_unpacked(element));
+            let parts = parts.collect::<Result<SmallVec<[_; 4]>>>()?;
+            with_width!(parts[0].input().width(), T => match &parts[..] {
+                [a, b] => interleave::<T, 2>([a, b].map(Operand::values), out.values()),
+                [a, b, c] => interleave::<T, 3>([a, b, c].map(Operand::values), out.values()),
+                _ => unreachable!("no more are interleaved"),
+            });
+            return Ok(());
+        }
         let (whole, mut start) = (View::dense(&[outer, out.ty.count() / outer]), 0);
         for x in inputs {
             let (mut target, length, x) =

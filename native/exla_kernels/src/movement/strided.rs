@@ -1,6 +1,6 @@
 //! Copies between strided views.
 
-use bytemuck::{cast_slice, cast_slice_mut};
+use bytemuck::{cast_slice, cast_slice_mut, pod_read_unaligned};
 
 use crate::context::threads::for_chunks;
 use crate::number::Plain;
@@ -9,13 +9,16 @@ use crate::view::{View, merge_together};
 /// The fewest rows of a transposition for a thread to take, so that it reads whole cache lines.
 const BAND: usize = 32;
 
+/// The size of an axis, and its strides in the source and the target.
+type Axis = (usize, isize, usize);
+
 /// A copy from one view to another of the same dimensions, whose strides are those of a part of a
 /// dense tensor.
 pub struct StridedCopy {
     width: usize,
     offsets: [isize; 2],
-    /// The size of each axis, and its strides in the source and the target. There is at least one.
-    axes: smallvec::SmallVec<[(usize, isize, usize); 6]>,
+    /// There is at least one.
+    axes: smallvec::SmallVec<[Axis; 6]>,
     count: usize,
 }
 
@@ -36,33 +39,63 @@ impl StridedCopy {
         Self::new(width, from, &View::dense(&from.dims()))
     }
 
-    pub fn count(&self) -> usize {
-        self.count
-    }
-
     pub fn run(&self, source: &[u8], target: &mut [u8]) {
         self.run_shifted(source, target, 0);
     }
 
     /// Writes `shift` elements further on.
     pub fn run_shifted(&self, source: &[u8], target: &mut [u8], shift: usize) {
-        with_width!(self.width, T => self.typed::<T>(cast_slice(source), &mut cast_slice_mut(target)[shift..]))
+        with_width!(self.width, T => self.typed::<T>(cast_slice(source), &mut cast_slice_mut(target)[shift..], None))
     }
 
-    fn typed<T: Plain>(&self, source: &[T], target: &mut [T]) {
-        let extent =
-            1 + self.axes.iter().map(|&(size, _, stride)| (size - 1) * stride).sum::<usize>();
-        let (target, (size, step, row)) =
-            (&mut target[self.offsets[1] as usize..][..extent], self.axes[0]);
-        if size == 1 || 16 * self.count < extent {
-            return copy(&self.axes, self.offsets[0], source, target);
+    /// Also sets every other element of the target to `background`.
+    pub fn run_over(&self, source: &[u8], target: &mut [u8], background: &[u8]) {
+        with_width!(self.width, T => self.typed::<T>(cast_slice(source), cast_slice_mut(target), Some(pod_read_unaligned(background))))
+    }
+
+    fn typed<T: Plain>(&self, source: &[T], target: &mut [T], background: Option<T>) {
+        let (before, rest) = target.split_at_mut(self.offsets[1] as usize);
+        let (target, after) = rest.split_at_mut(extent(&self.axes));
+        if let Some(value) = background {
+            [before, after].into_iter().for_each(|edge| fill(edge, value));
+        }
+        let (size, step, row) = self.axes[0];
+        let part = |start: usize, chunk: &mut [T]| {
+            let mut axes = self.axes.clone();
+            axes[0].0 = if size == 1 { 1 } else { chunk.len().div_ceil(row) };
+            background.inspect(|&value| fill_gaps(&axes, chunk, value));
+            copy(&axes, self.offsets[0] + (start / row) as isize * step, source, chunk);
+        };
+        if size == 1 || (background.is_none() && 16 * self.count < target.len()) {
+            return part(0, target);
         }
         let cost = if self.axes[self.axes.len() - 1].1 == 1 { 1 } else { 2 };
-        for_chunks(target, if step == 1 { row * BAND } else { row }, cost, |start, chunk| {
-            let mut axes = self.axes.clone();
-            axes[0].0 = chunk.len().div_ceil(row);
-            copy(&axes, self.offsets[0] + (start / row) as isize * step, source, chunk);
-        });
+        for_chunks(target, if step == 1 { row * BAND } else { row }, cost, part);
+    }
+}
+
+/// How far a copy reaches in its target.
+fn extent(axes: &[Axis]) -> usize {
+    1 + axes.iter().map(|&(size, _, stride)| (size - 1) * stride).sum::<usize>()
+}
+
+pub fn fill<T: Plain>(out: &mut [T], value: T) {
+    for_chunks(out, 1024, 1, |_, chunk| vectorized!(chunk.fill(value)));
+}
+
+/// Sets the elements of `out` that a copy leaves out, and may set others.
+fn fill_gaps<T: Plain>(axes: &[Axis], out: &mut [T], value: T) {
+    let (within, beyond) = out.split_at_mut(extent(axes));
+    beyond.fill(value);
+    match *axes {
+        [(_, _, 1)] => {}
+        [(_, _, stride), (length, _, 1)] if length >= 16 => {
+            within[length..].chunks_mut(stride).for_each(|gap| gap[..stride - length].fill(value))
+        }
+        [(_, _, stride), ref inner @ ..] if stride >= 64 && !inner.is_empty() => {
+            within.chunks_mut(stride).for_each(|part| fill_gaps(inner, part, value))
+        }
+        _ => within.fill(value),
     }
 }
 
@@ -89,10 +122,14 @@ pub fn read_run<T: Plain>(source: &[T], start: isize, stride: isize, out: &mut [
     }
 }
 
-fn copy<T: Plain>(axes: &[(usize, isize, usize)], offset: isize, source: &[T], out: &mut [T]) {
+fn copy<T: Plain>(axes: &[Axis], offset: isize, source: &[T], out: &mut [T]) {
     let at = |index: usize, stride: isize| offset + index as isize * stride;
     match *axes {
         [(size, from, 1)] => read_run(source, offset, from, &mut out[..size]),
+        [(size, 1, to)] => {
+            let values = &source[offset as usize..][..size];
+            out.chunks_mut(to).zip(values).for_each(|(gap, &value)| gap[0] = value)
+        }
         [(size, from, to)] => (0..size).for_each(|i| out[i * to] = source[at(i, from) as usize]),
         [(rows, 1, to), (columns, from, 1)] if from > 1 && rows * columns >= 64 => {
             let rows = out.chunks_mut(to).take(rows).map(|row| &mut row[..columns]);

@@ -1,6 +1,6 @@
 //! Ops that change part of a tensor. Each takes an output that already holds the tensor.
 
-use exla_graph::{Dims, other_axes};
+use exla_graph::other_axes;
 
 use super::indexing::{clamp, index_of, widen};
 use super::strided::StridedCopy;
@@ -57,12 +57,24 @@ pub fn scatter(
 ) -> Result<()> {
     #[inline(always)]
     fn typed<T: Plain>(
-        starts: impl Iterator<Item = Option<usize>>,
+        (indices, limits): (&[i64], &[(usize, isize)]),
         (runs, length): (&[isize], usize),
         updates: &[T],
         out: &mut [T],
         combine: impl Fn(T, T) -> T,
     ) {
+        if let ([_], [0], 1) = (limits, runs, length) {
+            for (&index, &update) in indices.iter().zip(updates) {
+                out.get_mut(index as usize).into_iter().for_each(|x| *x = combine(*x, update));
+            }
+            return;
+        }
+        let starts = indices.chunks_exact(limits.len()).map(|index| {
+            let step = |start, (&at, &(size, stride)): (&i64, &(usize, isize))| {
+                ((at as u64) < size as u64).then(|| start + at as usize * stride as usize)
+            };
+            index.iter().zip(limits).try_fold(0, step)
+        });
         if let ([0], 1) = (runs, length) {
             let kept = starts.zip(updates).filter_map(|(start, update)| Some((start?, *update)));
             return kept.for_each(|(start, update)| out[start] = combine(out[start], update));
@@ -89,13 +101,7 @@ pub fn scatter(
     let mut runs = crate::Block::new(8 * part.count())?;
     places(&part.axes, 0, bytemuck::cast_slice_mut(&mut runs));
     let (runs, limits) = ((bytemuck::cast_slice(&runs), length), whole.permuted(axes).axes);
-    let sizes: Dims = limits.iter().map(|axis| axis.0).collect();
-    let starts = indices.values::<i64>().chunks_exact(sizes.len()).map(|index| {
-        let step = |start, (&at, &(size, stride)): (&i64, &(usize, isize))| {
-            ((at as u64) < size as u64).then(|| start + at as usize * stride as usize)
-        };
-        index.iter().zip(&limits).try_fold(0, step)
-    });
+    let starts = (indices.values::<i64>(), &limits[..]);
     match add {
         true => {
             with_numeric!(out.ty.element(), T => typed::<T>(starts, runs, updates.values(), out.values(), T::plus))

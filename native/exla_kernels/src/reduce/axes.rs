@@ -1,10 +1,11 @@
 //! Reductions. Elements are combined in fixed blocks, which keeps sums accurate and makes the
 //! result the same for any number of threads.
 
+use bytemuck::{cast_slice, cast_slice_mut};
 use exla_graph::ElementType::{Pred, U8};
 use exla_graph::{Dims, Reducer, other_axes};
 
-use super::rows::{LANES, along};
+use super::rows::{LANES, RowReducer, row_reducer};
 use crate::context::threads::for_chunks;
 use crate::elementwise::chain::ChainBuilder;
 use crate::kernel::{Kernel, Strided};
@@ -52,7 +53,7 @@ pub fn run(reducer: Reducer, x: Input<'_>, axes: &[usize], out: &mut Output<'_>)
     let (length, inner) = (x.input().ty.count() / out.ty.count(), dims[end..].iter().product());
     out.via(element, |out| {
         with_numeric!(element, T => with_reducer!(reducer, T, |identity, combine| {
-            reduce::<T>(x.values(), length, inner, out, identity, combine)
+            reduce::<T>(x.values(), [length, inner], out, row_reducer(reducer, element), identity, combine)
         }))?;
         if truth {
             out.bytes.iter_mut().for_each(|flag| *flag = u8::from(*flag != 0));
@@ -73,9 +74,9 @@ fn as_chain(reducer: Reducer, x: Input<'_>, dims: [usize; 2], out: &mut Output<'
 /// Reduces the middle axis of `x`, seen as `[_, length, inner]`.
 fn reduce<T: Number>(
     x: &[T],
-    length: usize,
-    inner: usize,
+    [length, inner]: [usize; 2],
     out: &mut Output<'_>,
+    along: RowReducer,
     identity: T,
     combine: impl Fn(T, T) -> T + Sync + Copy,
 ) -> Result<()> {
@@ -83,13 +84,17 @@ fn reduce<T: Number>(
     let blocks = length.div_ceil(block);
     let pass = |out: &mut [T]| {
         for_chunks(out, inner, length.min(block), |start, chunk| {
+            if [inner, blocks] == [1, 1] {
+                let rows = &x[start * length..][..chunk.len() * length];
+                return along(cast_slice(rows), cast_slice_mut(chunk));
+            }
             vectorized!(for (slots, index) in chunk.chunks_exact_mut(inner).zip(start / inner..) {
                 let (row, first) =
                     if blocks == 1 { (index, 0) } else { (index / blocks, index % blocks * block) };
                 let part =
                     &x[(row * length + first) * inner..][..block.min(length - first) * inner];
                 match slots {
-                    [only] => *only = along(part, identity, combine),
+                    [_] => along(cast_slice(part), cast_slice_mut(slots)),
                     _ => across(part, slots, identity, combine),
                 }
             })
@@ -101,13 +106,21 @@ fn reduce<T: Number>(
     }
     let mut partial = Scratch::new(intermediate(out.ty.element(), &[out.ty.count() * blocks]))?;
     pass(partial.output().values());
-    reduce(partial.input().values(), blocks, inner, out, identity, combine)
+    reduce(partial.input().values(), [blocks, inner], out, along, identity, combine)
 }
 
 #[inline(always)]
 fn across<T: Number>(rows: &[T], out: &mut [T], identity: T, combine: impl Fn(T, T) -> T) {
     out.fill(identity);
-    for row in rows.chunks_exact(out.len()) {
+    let (width, mut fours) = (out.len(), rows.chunks_exact(4 * out.len()));
+    // Four rows at a time spare three of four loads and stores of the totals.
+    for four in &mut fours {
+        let [a, b, c, d] = [0, 1, 2, 3].map(|i| &four[i * width..][..width]);
+        for i in 0..width {
+            out[i] = combine(out[i], combine(combine(a[i], b[i]), combine(c[i], d[i])));
+        }
+    }
+    for row in fours.remainder().chunks_exact(width) {
         out.iter_mut().zip(row).for_each(|(total, &value)| *total = combine(*total, value));
     }
 }

@@ -3,7 +3,7 @@
 use exla_graph::ElementType::S64;
 use exla_graph::Extreme;
 
-use super::rows::along;
+use super::rows::extreme;
 use crate::Result;
 use crate::context::threads::for_chunks;
 use crate::number::Number;
@@ -55,6 +55,7 @@ fn typed<T: Number>(
         });
     }
     if inner == 1 {
+        let extreme_of = |block: &[T]| vectorized!(extreme(block, combine, beats));
         return for_chunks(out, 1, length, |start, chunk| {
             for (slot, row) in chunk.iter_mut().zip(x[start * length..].chunks_exact(length)) {
                 let mut extremes =
@@ -63,7 +64,7 @@ fn typed<T: Number>(
                     for (extreme, block) in
                         extremes.iter_mut().zip(row[first * BLOCK..].chunks(BLOCK))
                     {
-                        *extreme = vectorized!(along(block, block[0], combine));
+                        *extreme = extreme_of(block);
                     }
                 });
                 let best = extremes
@@ -72,9 +73,8 @@ fn typed<T: Number>(
                     .reduce(|best, next| if wins(*next.1, *best.1) { next } else { best });
                 let first = best.map_or(0, |(block, _)| block * BLOCK);
                 let block = &row[first..length.min(first + BLOCK)];
-                *slot = (first
-                    + vectorized!(find(block, along(block, block[0], combine), last_tie)))
-                    as i64;
+                let wanted = best.map_or_else(|| extreme_of(block), |(_, &value)| value);
+                *slot = (first + vectorized!(find(block, wanted, last_tie))) as i64;
             }
         });
     }

@@ -12,25 +12,38 @@ pub type RowReducer = fn(&[u8], &mut [u8]);
 
 pub fn row_reducer(reducer: Reducer, element: ElementType) -> RowReducer {
     #[inline(always)]
-    fn rows<T: Number>(x: &[u8], out: &mut [u8], identity: T, combine: impl Fn(T, T) -> T + Copy) {
+    fn rows<T: Number>(x: &[u8], out: &mut [u8], reduce: impl Fn(&[T]) -> T) {
         let (x, out): (&[T], &mut [T]) = (cast_slice(x), cast_slice_mut(out));
         let rows = x.chunks_exact(if out.len() == 1 { x.len() } else { x.len() / out.len() });
         vectorized!(for (slot, row) in out.iter_mut().zip(rows) {
-            *slot = along(row, identity, combine);
+            *slot = reduce(row);
         })
     }
     use Reducer::*;
     with_numeric!(element, T => match reducer {
-        Sum => |x, out| rows(x, out, T::ZERO, T::plus),
-        Product => |x, out| rows(x, out, T::ONE, T::times),
-        Max | Any => |x, out| rows(x, out, T::LOWEST, T::larger),
-        Min | All => |x, out| rows(x, out, T::HIGHEST, T::smaller),
+        Sum => |x, out| rows(x, out, #[inline(always)] |row| along(row, T::ZERO, T::plus)),
+        Product => |x, out| rows(x, out, #[inline(always)] |row| along(row, T::ONE, T::times)),
+        Max | Any => |x, out| rows(x, out, #[inline(always)] |row| extreme(row, T::larger, |a: T, b| a > b)),
+        Min | All => |x, out| rows(x, out, #[inline(always)] |row| extreme(row, T::smaller, |a: T, b| a < b)),
     })
+}
+
+/// A plain comparison is one instruction, and gives what `combine` does but for NaN and zeros. The
+/// sum shows whether there is a NaN.
+#[inline(always)]
+pub fn extreme<T: Number>(x: &[T], combine: impl Fn(T, T) -> T, beats: impl Fn(T, T) -> bool) -> T {
+    if T::IS_FLOAT && x.len() >= LANES {
+        let best = along(x, x[0], |a, b| if beats(a, b) { a } else { b });
+        if best != T::ZERO && !along(x, T::ZERO, T::plus).is_unordered() {
+            return best;
+        }
+    }
+    along(x, x[0], combine)
 }
 
 /// It is meant to be inlined into vectorized code.
 #[inline(always)]
-pub fn along<T: Number>(x: &[T], identity: T, combine: impl Fn(T, T) -> T) -> T {
+fn along<T: Number>(x: &[T], identity: T, combine: impl Fn(T, T) -> T) -> T {
     let (groups, rest) = x.as_chunks::<LANES>();
     let (eights, rest) = rest.as_chunks::<8>();
     let mut total = identity;

@@ -1,5 +1,5 @@
 use exla_graph::ElementType::{BF16, F32, F64, S8, U8};
-use exla_graph::{Binary, Dims, Op, Reducer, Window};
+use exla_graph::{Binary, Dims, Op, Padding, Reducer, Window};
 use exla_kernels::{Block, Strided, View, prepare_copy};
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -66,6 +66,35 @@ proptest! {
             };
         }
         prop_assert!(result.values() == expected);
+    }
+
+    #[test]
+    fn padding_sets_every_element_of_its_result(
+        axes in vec((select(vec![1usize, 3, 20, 70]), -1..3i64, 1..3i64, select(vec![0usize, 0, 1])), 1..4),
+    ) {
+        let dims: Vec<_> = axes.iter().map(|axis| axis.0).collect();
+        let padding: Vec<_> = axes.iter().map(|&(_, low, high, interior)| Padding { low, high, interior }).collect();
+        let (x, value) = (Tensor::small(F32, &dims, 0), Tensor::new(F32, &[], |_| 9.0));
+        let (result, values) = (apply(&Op::Pad { padding: padding.clone() }, &[&x, &value]), x.values());
+        let expected = (0..result.ty.count()).map(|at| {
+            let source = |((at, pad), &dim): ((usize, &Padding), &usize)| {
+                let (at, step) = (usize::try_from(at as i64 - pad.low).ok()?, pad.interior + 1);
+                (at % step == 0 && at / step < dim).then_some(at / step)
+            };
+            let from: Option<Vec<_>> = indices(result.ty.dims(), at).into_iter().zip(&padding).zip(&dims).map(source).collect();
+            from.map_or(9.0, |from| values[number(&dims, &from)])
+        });
+        prop_assert!(result.values().into_iter().eq(expected));
+    }
+
+    #[test]
+    fn a_stack_on_the_last_axis_takes_from_each_in_turn(
+        count in 1..6usize, length in select(vec![1usize, 37, 70_001]), element in select(vec![S8, BF16, F32, F64]),
+    ) {
+        let parts: Vec<_> = (0..count).map(|seed| Tensor::small(element, &[length], seed)).collect();
+        let values: Vec<_> = parts.iter().map(Tensor::values).collect();
+        let result = apply(&Op::Stack { axis: 1 }, &parts.iter().collect::<Vec<_>>());
+        prop_assert!(result.values().into_iter().eq((0..count * length).map(|at| values[at % count][at / count])));
     }
 
     #[test]

@@ -1,7 +1,7 @@
 use std::cmp::Ordering;
 
 use exla_graph::ElementType::{F32, F64, S16};
-use exla_graph::{Extreme, Op};
+use exla_graph::{Binary, Extreme, Op, Reducer};
 use proptest::prelude::*;
 use proptest::sample::select;
 
@@ -65,6 +65,43 @@ proptest! {
         for (axis, x) in [(1, &x), (0, &turned)] {
             let op = Op::ArgReduce { extreme: Extreme::Max, axis: Some(axis), keep_axis: false, last_tie };
             prop_assert_eq!(&apply(&op, &[x]).values(), &expected);
+        }
+    }
+}
+
+const SPECIAL: [f64; 7] = [0.0, -0.0, 1.0, -1.0, f64::INFINITY, f64::NEG_INFINITY, f64::NAN];
+
+/// NaN wins, and 0.0 is above -0.0.
+fn extreme_of(a: f64, b: f64, wanted: Ordering) -> f64 {
+    if a.is_nan() || (!b.is_nan() && a.total_cmp(&b) == wanted) { a } else { b }
+}
+
+fn bits(values: impl IntoIterator<Item = f64>) -> Vec<Option<u64>> {
+    values.into_iter().map(|value| (!value.is_nan()).then_some(value.to_bits())).collect()
+}
+
+#[test]
+fn the_extreme_of_a_row_keeps_nan_and_the_sign_of_zero() {
+    // Each row has one special value throughout, but for another in one place.
+    let value = |i: usize| SPECIAL[if i % 100 == i / 100 { i / 100 % 7 } else { i / 700 }];
+    let x = Tensor::new(F32, &[49, 100], value);
+    for (reducer, wanted) in [(Reducer::Max, Ordering::Greater), (Reducer::Min, Ordering::Less)] {
+        let op = Op::Reduce { reducer, axes: [1][..].into(), keep_axes: false };
+        let fold = |row: &[f64]| row.iter().fold(row[0], |a, &b| extreme_of(a, b, wanted));
+        assert_eq!(bits(apply(&op, &[&x]).values()), bits(x.values().chunks(100).map(fold)));
+    }
+}
+
+#[test]
+fn the_extreme_against_one_number_keeps_nan_and_the_sign_of_zero() {
+    let x = Tensor::new(F32, &[70], |i| SPECIAL[i % 7]);
+    for (op, wanted) in [(Binary::Max, Ordering::Greater), (Binary::Min, Ordering::Less)] {
+        for bound in SPECIAL {
+            let expected = bits(x.values().into_iter().map(|a| extreme_of(a, bound, wanted)));
+            let bound = Tensor::new(F32, &[], |_| bound);
+            for operands in [[&x, &bound], [&bound, &x]] {
+                assert_eq!(bits(apply(&Op::Binary(op), &operands).values()), expected);
+            }
         }
     }
 }

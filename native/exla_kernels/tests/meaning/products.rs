@@ -1,5 +1,5 @@
 use exla_graph::ElementType::{self, *};
-use exla_graph::{Conv, Dims, Dot, Op, infer};
+use exla_graph::{Conv, Dims, Dot, Op, TensorType, infer};
 use exla_kernels::{Strided, prepare};
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -57,8 +57,8 @@ proptest! {
         orders in [Just(vec![0usize, 1, 2, 3]).prop_shuffle(), Just(vec![0, 1, 2, 3]).prop_shuffle(), Just(vec![0, 1, 2, 3]).prop_shuffle()],
         usual in select(vec![None, Some([[0, 1, 2, 3]; 3]), Some([[0, 3, 1, 2], [3, 2, 0, 1], [0, 3, 1, 2]])]),
         (groups, channels, filters) in select(vec![(1usize, 3usize, 20usize), (1, 9, 2), (2, 2, 5), (11, 1, 1), (9, 1, 2)]),
-        by_batch: bool, size in 6..12usize, taps in 1..4usize, stride in 1..3usize, dilations in [1..3usize, 1..3],
-        low in -1..3i64, high in 0..3i64,
+        by_batch: bool, size in 6..12usize, taps in 1..4usize, stride in 1..4usize, dilations in [1..5usize, 1..3],
+        low in -1..6i64, high in 0..3i64,
     ) {
         let orders = usual.map_or(orders, |usual| usual.map(Vec::from));
         let (feature_groups, batch_groups) = if by_batch { (1, groups) } else { (groups, 1) };
@@ -125,6 +125,57 @@ fn narrow_weights_are_read_where_they_lie_by_the_kernel_that_suits_the_shape() {
                 [&Tensor::small(F32, &[rows, 64], 0), &weights],
             );
             assert_eq!(name, format!("dot (f32 by {element} in f32, {method})"));
+        }
+    }
+}
+
+#[test]
+fn narrow_activations_are_widened_once_and_the_weights_beside_them_are_not() {
+    let [x, weights] = [[16, 64], [64, 256]].map(|dims| Tensor::small(BF16, &dims, 0));
+    let name = kernel_name(&dot(&[1], &[0], &[]), [&x, &weights]);
+    assert_eq!(name, "dot (f32 by bf16 in f32, packed)");
+}
+
+#[test]
+fn a_transposed_convolution_skips_the_holes_in_its_input() {
+    let (ones, order) = (Dims::from_elem(1, 2), Dims::from_iter(0..4));
+    let conv = Conv {
+        strides: ones.clone(),
+        padding: vec![(2, 2); 2],
+        input_dilation: Dims::from_elem(2, 2),
+        kernel_dilation: ones,
+        feature_groups: 1,
+        batch_groups: 1,
+        input_permutation: order.clone(),
+        kernel_permutation: order.clone(),
+        output_permutation: order,
+    };
+    let [x, kernel] = [[1, 3, 8, 8], [5, 3, 4, 4]].map(|dims| Tensor::small(F32, &dims, 0));
+    assert_eq!(kernel_name(&Op::Conv(conv.into()), [&x, &kernel]), "conv in 4 phases");
+}
+
+#[test]
+fn complex_products_are_exact_in_any_layout() {
+    // Each pair of numbers in a real tensor's memory is one complex number.
+    let complex = |dims: [usize; 2], seed| {
+        let parts = Tensor::small(F32, &[dims[0], dims[1], 2], seed);
+        let ty = TensorType::new(C64, dims).unwrap();
+        (parts.values(), Tensor { ty, data: parts.data })
+    };
+    for [m, k, n] in [[1, 1, 1], [1, 70, 33], [33, 70, 1], [3, 5, 2], [40, 300, 50]] {
+        for turned in [false, true] {
+            let ((x, a), (y, b)) =
+                (complex([m, k], 1), complex(if turned { [n, k] } else { [k, n] }, 2));
+            let mut expected = vec![0.0; 2 * m * n];
+            for at in 0..m * n * k {
+                let (i, j, p) = (at / k / n, at / k % n, at % k);
+                let (x, y) =
+                    (&x[2 * (i * k + p)..], &y[2 * if turned { j * k + p } else { p * n + j }..]);
+                expected[2 * (i * n + j)] += (x[0] * y[0] - x[1] * y[1]) as f32;
+                expected[2 * (i * n + j) + 1] += (x[0] * y[1] + x[1] * y[0]) as f32;
+            }
+            let result = apply_as(&dot(&[1], &[turned.into()], &[]), &[&a, &b], None);
+            assert!(bytemuck::cast_slice::<_, f32>(&result.data) == expected, "{m} by {k} by {n}");
         }
     }
 }

@@ -31,6 +31,8 @@ pub fn apply_all(op: &Op, operands: &[&Tensor], element: Option<ElementType>) ->
         .into_iter()
         .map(|ty| Tensor { data: Block::new(ty.byte_size()).unwrap(), ty })
         .collect();
+    // A reused block could hide an element that is never written.
+    results.iter_mut().for_each(|result| result.data.fill(0xA5));
     let inputs: Vec<_> = operands.iter().map(|x| Input { ty: &x.ty, bytes: &x.data }).collect();
     let mut outputs: Vec<_> =
         results.iter_mut().map(|x| Output { ty: &x.ty, bytes: &mut x.data }).collect();

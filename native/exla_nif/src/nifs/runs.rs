@@ -10,7 +10,6 @@ use exla_runtime::memory::Tensor;
 use exla_runtime::program::callback::{Caller, Run};
 use exla_runtime::program::eager::preferred_place;
 use exla_runtime::program::{Aliasing, Engine, Program};
-use exla_runtime::queues::SHORT_WORK;
 use parking_lot::Mutex;
 use rustler::{Encoder, Env, Term};
 
@@ -167,7 +166,7 @@ nifs! {
         let call = Call::new(&program.0, arguments, device)?;
         if program.0.is_short(&call.tensors) {
             let aliasing = call.commit(&program.0, fills);
-            reply.now(SHORT_WORK / 50, program.0.run(call.place, call.tensors, aliasing, None)?)
+            reply.now(program.0.short_work(), program.0.run(call.place, call.tensors, aliasing, None)?)
         } else {
             Ok(atoms::slow().to_term(arguments.get_env()))
         }

@@ -147,6 +147,12 @@ impl Program {
         }
     }
 
+    /// What to charge a scheduler for a short run.
+    pub fn short_work(&self) -> u64 {
+        let known = if let Code::Native(program) = &self.code { program.plan.work } else { None };
+        known.unwrap_or(crate::queues::SHORT_WORK / 50)
+    }
+
     /// Runs on checked arguments. An ordered program needs a `run`, and any can be stopped through one.
     pub fn run(
         &self,

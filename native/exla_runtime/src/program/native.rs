@@ -5,7 +5,7 @@ use std::sync::Arc;
 use exla_graph::rewrite::Log;
 use exla_graph::{Module, Node, Options};
 use exla_host::{Argument, Host, Outcome, Plan, Profile};
-use exla_kernels::{copy_bytes, share_core, with_core, with_meter, without_core};
+use exla_kernels::{Block, copy_bytes, share_core, with_core, with_meter, without_core};
 use smallvec::SmallVec;
 
 use super::callback::Run;
@@ -16,7 +16,7 @@ use super::xla::XlaProgram;
 use crate::device::{Client, Place};
 use crate::error::{Error, Result, refuse};
 use crate::memory::{Memory, Tensor};
-use crate::queues::SHORT_WORK;
+use crate::queues::{SHORT_COPY, SHORT_WORK};
 
 pub struct NativeProgram {
     pub plan: Plan,
@@ -51,9 +51,16 @@ impl NativeProgram {
         Ok(Self { handlers: handlers.collect::<Result<_>>()?, plan })
     }
 
-    /// A quarter of what a single op may take, since a plan's results are likelier to need fresh pages.
+    /// Touching fresh pages can take a millisecond for each MiB. So a plan that may need many gets
+    /// only a quarter of the work that a single op may take.
     pub fn is_short(&self, arguments: &[Tensor]) -> bool {
-        self.plan.work.is_some_and(|work| work <= SHORT_WORK / 4)
+        let reuses_memory = || {
+            let first = self.plan.results.first().map_or(0, |ty| ty.byte_size());
+            let reused = if first > SHORT_COPY / 2 && Block::is_cached(first) { first } else { 0 };
+            self.plan.bytes_made <= SHORT_COPY + reused
+        };
+        let is_little = |work| work <= SHORT_WORK / 4 || (work <= SHORT_WORK && reuses_memory());
+        self.plan.work.is_some_and(is_little)
             && arguments.len() <= 4096
             && arguments.iter().all(|tensor| tensor.memory.bytes().is_some())
     }
