@@ -23,7 +23,7 @@ fn parallel_from(op: Linalg) -> usize {
     if op == Linalg::Eigh { 160 } else { 384 }
 }
 
-pub fn native_element(element: ElementType) -> Element {
+fn native_element(element: ElementType) -> Element {
     match element {
         F32 => Element::F32,
         F64 => Element::F64,

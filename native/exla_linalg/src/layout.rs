@@ -1,16 +1,12 @@
 //! Moving between our row-major data and the column-major matrices that faer works on fastest.
 
 use faer::traits::math_utils::zero;
-use faer::{ColMut, Mat, MatMut, MatRef};
+use faer::{Mat, MatMut, MatRef};
 
 use crate::{Scalar, transpose};
 
 pub fn row<'a, T>(matrix: MatMut<'a, T>, index: usize) -> &'a mut [T] {
     matrix.row_mut(index).try_as_row_major_mut().expect("it is row-major").as_slice_mut()
-}
-
-pub fn entries<T>(column: ColMut<'_, T>) -> &mut [T] {
-    column.try_as_col_major_mut().expect("it is column-major").as_slice_mut()
 }
 
 fn column<'a, T>(matrix: MatRef<'a, T>, index: usize) -> &'a [T] {

@@ -10,7 +10,8 @@ use faer::traits::math_utils::{from_f64, zero};
 use faer::{Accum, Conj, Mat, MatMut, MatRef, Par};
 
 use crate::Scalar;
-use crate::layout::{entries, store, working_copy};
+use crate::layout::{store, working_copy};
+use crate::scalar::entries;
 use crate::scalar::{exponent, phase, scale};
 use crate::sums::{dot, dots, squared_norm, subtract};
 

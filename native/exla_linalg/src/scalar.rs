@@ -86,8 +86,12 @@ pub fn normalize<T: Scalar>(mut a: MatMut<'_, T>) -> i32 {
         size = norm(a.as_ref());
     }
     let factor = T::narrow(2f64.powi(-exponent(size)).into());
-    a.col_iter_mut().for_each(|column| scale(crate::layout::entries(column), factor));
+    a.col_iter_mut().for_each(|column| scale(entries(column), factor));
     total + exponent(size)
+}
+
+pub fn entries<T>(column: faer::ColMut<'_, T>) -> &mut [T] {
+    column.try_as_col_major_mut().expect("it is column-major").as_slice_mut()
 }
 
 pub fn scale<T: Scalar>(values: &mut [T], factor: T) {

@@ -14,7 +14,7 @@ pub fn transpose<'a, 'b, T: Pod>(
     column: impl Fn(usize) -> &'b [T],
 ) {
     #[cfg(target_arch = "x86_64")]
-    if let Some(simd) = pulp::x86::V3::try_new().filter(|_| size_of::<T>() == 4) {
+    if let Some(simd) = pulp::x86::V3::try_new().filter(|_| size_of::<T>() <= 4) {
         return simd.vectorize(
             #[inline(always)]
             || {
@@ -22,7 +22,7 @@ pub fn transpose<'a, 'b, T: Pod>(
                     rows,
                     column,
                     #[inline(always)]
-                    |tile| bytemuck::cast(turn_words(simd, bytemuck::cast(tile))),
+                    |tile| turn(simd, tile),
                 )
             },
         );
@@ -60,6 +60,34 @@ fn fill<'a, 'b, T: Pod>(
         if height < BAND {
             return;
         }
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn turn<T: Pod>(simd: pulp::x86::V3, tile: Tile<T>) -> Tile<T> {
+    use std::arch::x86_64::__m128i;
+
+    use bytemuck::cast;
+
+    // Interleaving the first half of a tile with the second, three times over, transposes it.
+    macro_rules! shuffled {
+        ($count:literal, $low:ident, $high:ident) => {{
+            let mut lines: [__m128i; $count] = cast(tile);
+            for _ in 0..3 {
+                let old = lines;
+                for i in 0..$count / 2 {
+                    lines[2 * i] = simd.sse2.$low(old[i], old[i + $count / 2]);
+                    lines[2 * i + 1] = simd.sse2.$high(old[i], old[i + $count / 2]);
+                }
+            }
+            cast(lines)
+        }};
+    }
+    match size_of::<T>() {
+        1 => shuffled!(4, _mm_unpacklo_epi8, _mm_unpackhi_epi8),
+        2 => shuffled!(8, _mm_unpacklo_epi16, _mm_unpackhi_epi16),
+        _ => cast(turn_words(simd, cast(tile))),
     }
 }
 

@@ -16,7 +16,7 @@ fn shuffled() -> impl Strategy<Value = (Vec<usize>, Vec<usize>)> {
 
 proptest! {
     #[test]
-    fn a_copy_and_a_reshape_of_any_view_keep_its_elements_in_order((dims, order) in shuffled(), reversed: bool, element in select(vec![S8, F32, F64])) {
+    fn a_copy_and_a_reshape_of_any_view_keep_its_elements_in_order((dims, order) in shuffled(), reversed: bool, element in select(vec![S8, BF16, F32, F64])) {
         let x = Tensor::new(element, &dims, |i| (i % 127) as f64);
         let view = View::dense(&dims).permuted(&order).reversed(&[0][..usize::from(reversed)]);
         let places: Vec<_> = (0..x.ty.count()).map(|i| view.place(i)).collect();

@@ -28,7 +28,8 @@ pub fn issue(export: &Arc<Export>, lease: Option<u64>) -> Result<impl IntoTerm +
 
 nifs! {
     fn export_local<'a>(reply: Reply<'a>, buffer: Handle<Buffer>, lease: Option<u64>) {
-        copy_or_wait(reply, buffer.place.client.is_host().then_some(0), move || issue(&share::local(&buffer)?, lease))
+        let size = buffer.with_live(|memory, _| memory.unit().map_or(0, |_| usize::MAX))?;
+        copy_or_wait(reply, buffer.place.client.is_host().then_some(size), move || issue(&share::local(&buffer)?, lease))
     }
 
     /// A `mode` of `nil` keeps a slot writable, and makes anything else read-only.

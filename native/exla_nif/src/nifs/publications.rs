@@ -189,7 +189,8 @@ nifs! {
 
     fn container_write<'a>(reply: Reply<'a>, container: Handle<PublicationRef>, index: usize, tensor: Operand<'a>, place: Place) {
         let tensor = tensor.tensor(place)?;
-        reply.later(pool_for(place), move || container.0.write(index, &tensor))
+        let pool = if tensor.memory.device_buffer().is_some() { &RUN } else { pool_for(place) };
+        reply.later(pool, move || container.0.write(index, &tensor))
     }
 
     fn container_seal<'a>(reply: Reply<'a>, container: Handle<PublicationRef>, naming: Option<Naming>, owner: LocalPid) {

@@ -1,6 +1,7 @@
 //! Tensors, and the memory behind them.
 
 mod on_device;
+pub(crate) mod repeated;
 mod storage;
 mod tensor;
 

@@ -9,9 +9,11 @@ use exla_ipc::cuda::Allocation;
 use exla_ipc::format::Key;
 use exla_kernels::Block;
 use exla_pjrt::Device;
+use once_cell::sync::OnceCell;
 use parking_lot::Mutex;
 
 use super::on_device::{OnDevice, upload};
+use super::repeated;
 use crate::device::Place;
 use crate::error::Result;
 use crate::queues::reap;
@@ -29,13 +31,21 @@ pub enum Storage {
     /// The id by which a program finds a slot or pads, and a hold on those.
     Handle(Owner),
     Device(Box<OnDevice>),
+    /// Some bytes [over and over](repeated), and the whole once that has been written out.
+    Repeated(Box<Repeated>),
+}
+
+pub struct Repeated {
+    unit: Block,
+    whole: OnceCell<Arc<Memory>>,
+    place: Place,
 }
 
 pub struct Memory {
     /// The latest PJRT view on host memory. It is dropped before the storage.
     view: Mutex<Option<Arc<exla_pjrt::Buffer>>>,
     storage: Option<Storage>,
-    /// The host address, or zero for a device's memory. It is 64-byte aligned, except in a mapped
+    /// The host address, or zero for a device's memory or repeated memory. It is 64-byte aligned, except in a mapped
     /// safetensors file, where it is aligned for the element type.
     address: usize,
     size: usize,
@@ -121,12 +131,40 @@ impl Memory {
         }
     }
 
+    /// `size` bytes that repeat `unit`.
+    pub fn repeating(unit: Block, size: usize, place: Place) -> Arc<Self> {
+        let storage = Storage::Repeated(Repeated { unit, whole: OnceCell::new(), place }.into());
+        // SAFETY: there is no host address.
+        unsafe { Self::new(storage, std::ptr::null(), size, None) }
+    }
+
+    /// What it repeats, if it is repeated memory.
+    #[inline]
+    pub fn unit(&self) -> Option<&[u8]> {
+        if let Storage::Repeated(data) = self.storage() { Some(&data.unit) } else { None }
+    }
+
+    /// Writes out repeated memory, once, and gives the whole. Any other has none.
+    #[inline]
+    pub fn write_out(&self) -> Result<Option<&Arc<Self>>> {
+        let Storage::Repeated(data) = self.storage() else { return Ok(None) };
+        let Repeated { unit, whole, place } = &**data;
+        let write = || Ok(Self::heap(repeated::write_out(unit, self.size)?, *place));
+        whole.get_or_try_init(write).map(Some)
+    }
+
+    /// The whole of repeated memory, if that has been written out.
+    #[inline]
+    pub fn written_out(&self) -> Option<&Arc<Self>> {
+        if let Storage::Repeated(data) = self.storage() { data.whole.get() } else { None }
+    }
+
     #[inline]
     pub fn storage(&self) -> &Storage {
         self.storage.as_ref().expect("only `drop` takes it")
     }
 
-    /// The data, unless it is on a device.
+    /// The data, unless it is on a device or is repeated memory.
     #[inline]
     pub fn bytes(&self) -> Option<&[u8]> {
         // SAFETY: the promise made to `new`. Other processes may change mutable memory meanwhile,
@@ -189,6 +227,9 @@ impl Memory {
         device: &Device,
         on_host: bool,
     ) -> Result<Arc<exla_pjrt::Buffer>> {
+        if let Some(whole) = self.write_out()? {
+            return whole.as_buffer(ty, device, on_host);
+        }
         let fits =
             |buffer: &exla_pjrt::Buffer| buffer.device() == device && buffer.tensor_type() == ty;
         let bytes = match (self.storage(), self.bytes()) {
@@ -225,7 +266,7 @@ impl Drop for Memory {
             exla_kernels::count_memory(-(self.size as isize));
         }
         match self.storage.take() {
-            Some(Storage::Heap(block)) => drop(block),
+            Some(quick @ (Storage::Heap(_) | Storage::Repeated(_))) => drop(quick),
             Some(Storage::Computed(buffer)) if self.size < 1 << 20 => drop(buffer),
             slow => reap(slow),
         }

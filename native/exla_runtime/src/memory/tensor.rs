@@ -74,11 +74,19 @@ impl Tensor {
         Some(Input { ty: &self.ty, bytes: self.memory.bytes()? })
     }
 
+    /// Moves it to the whole of its memory, if that is repeated memory. It may take long.
+    #[inline]
+    pub fn write_out(&mut self) -> Result<()> {
+        if let Some(whole) = self.memory.write_out()? {
+            self.memory = whole.clone();
+        }
+        Ok(())
+    }
+
     pub fn host_bytes(&self, range: std::ops::Range<usize>) -> Result<HostBytes<'_>> {
         let Some(buffer) = self.memory.device_buffer() else {
-            return Ok(HostBytes::Borrowed(
-                &self.memory.bytes().expect("it is host memory")[range],
-            ));
+            let memory = self.memory.write_out()?.unwrap_or(&self.memory);
+            return Ok(HostBytes::Borrowed(&memory.bytes().expect("it is host memory")[range]));
         };
         let mut block = Block::new(range.len())?;
         buffer.copy_to_bytes(range.start, &mut block)?;

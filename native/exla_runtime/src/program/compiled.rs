@@ -162,6 +162,7 @@ impl Program {
         run: Option<&Arc<Run>>,
     ) -> Result<Vec<Tensor>> {
         run.map_or(Ok(()), |run| run.check())?;
+        arguments.iter_mut().try_for_each(Tensor::write_out)?;
         if aliasing == Aliasing::Fill {
             self.separate_slots(&mut arguments)?;
         }

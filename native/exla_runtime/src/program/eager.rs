@@ -13,7 +13,8 @@ use super::engine::Engine;
 use super::source::{Aliasing, Source};
 use crate::device::Place;
 use crate::error::Result;
-use crate::memory::{Memory, Tensor, can_view};
+use crate::memory::repeated::{gathered_from, only_repeats};
+use crate::memory::{Memory, Tensor, can_view, copy_of};
 use crate::queues::{SHORT_COPY, SHORT_WORK};
 
 const CACHED_PROGRAMS: usize = 2048;
@@ -41,9 +42,25 @@ pub struct Call {
 
 enum Route {
     Alias,
+    /// A broadcast that is put off.
+    Repeat,
     Kernel,
+    /// A gather that reads the unit of repeated memory, under this type.
+    FromUnit(TensorType),
     /// The program, once it has been found in the cache.
     Xla(Option<Arc<Program>>),
+}
+
+impl Route {
+    #[inline]
+    fn on_host(op: &Op, operands: &[Tensor], result: &TensorType) -> Self {
+        let Some(x) = operands.first() else { return Self::Kernel };
+        match x.memory.unit() {
+            Some(unit) => gathered_from(op, &x.ty, unit.len()).map_or(Self::Kernel, Self::FromUnit),
+            None if only_repeats(op, &x.ty, result) => Self::Repeat,
+            None => Self::Kernel,
+        }
+    }
 }
 
 /// Where the operands want an op to run: on an accelerator rather than the host, and where they are
@@ -68,8 +85,8 @@ impl Call {
         let results = exla_graph::infer(&op, &types, element)?;
         operands.iter().try_for_each(|tensor| tensor.check_usable_on(place))?;
         let committed = committed || results[0].rank() > 0;
-        let on_host = (place.client.is_host() || !committed)
-            && operands.iter().all(|tensor| tensor.memory.bytes().is_some());
+        let is_here = |x: &Tensor| x.memory.bytes().is_some() || x.memory.unit().is_some();
+        let on_host = (place.client.is_host() || !committed) && operands.iter().all(is_here);
         let same_bytes = match op {
             Op::Reshape { .. } | Op::Bitcast => true,
             Op::Convert => results[0] == operands[0].ty,
@@ -80,12 +97,12 @@ impl Call {
         let aliases = same_bytes && operands[0].memory.is_immutable();
         let route = match on_host {
             _ if aliases && (on_host || on_device(&operands[0])) => Route::Alias,
-            true => Route::Kernel,
+            true => Route::on_host(&op, &operands, &results[0]),
             false => Route::Xla(None),
         };
         let work = match route {
-            Route::Alias => 0,
-            Route::Kernel => exla_kernels::work(&op, &types, &results),
+            Route::Alias | Route::Repeat => 0,
+            Route::Kernel | Route::FromUnit(_) => exla_kernels::work(&op, &types, &results),
             _ => exla_graph::work(&op, &types, &results),
         };
         drop(types);
@@ -104,7 +121,13 @@ impl Call {
                 matches!(&self.route, Route::Xla(Some(program)) if program.is_short(&self.operands))
             }
             Route::Alias => true,
-            Route::Kernel => {
+            Route::Repeat => self.operands[0].ty.byte_size() <= SHORT_COPY,
+            Route::Kernel | Route::FromUnit(_) => {
+                let read_whole =
+                    &self.operands[usize::from(!matches!(self.route, Route::Kernel))..];
+                if read_whole.iter().any(|x| x.memory.bytes().is_none()) {
+                    return false;
+                }
                 // Touching fresh pages can take a millisecond for each MiB.
                 let size = self.results[0].byte_size();
                 self.work <= SHORT_WORK && (size <= SHORT_COPY || Block::is_cached(size))
@@ -131,13 +154,26 @@ impl Call {
             committed: self.committed,
             memory,
         };
-        if let Route::Alias = self.route {
-            return Ok([tensor(&self.results[0], self.operands[0].memory.clone())].into());
+        let mut inputs = SmallVec::<[Input<'_>; 4]>::new();
+        for (index, Tensor { ty, memory, .. }) in self.operands.iter().enumerate() {
+            let bytes = match self.route {
+                Route::Alias => return Ok([tensor(&self.results[0], memory.clone())].into()),
+                Route::Repeat => {
+                    // It is a copy, since whoever has the operand's address may write there.
+                    let unit = copy_of(&self.operands[0].all_bytes()?)?;
+                    let memory = Memory::repeating(unit, self.results[0].byte_size(), self.place);
+                    return Ok([tensor(&self.results[0], memory)].into());
+                }
+                Route::FromUnit(_) if index == 0 => memory.unit(),
+                _ => memory.write_out()?.unwrap_or(memory).bytes(),
+            };
+            inputs.extend(bytes.map(|bytes| Input { ty, bytes }));
         }
-        let inputs: SmallVec<[Input<'_>; 4]> =
-            self.operands.iter().filter_map(Tensor::input).collect();
         if inputs.len() == self.operands.len() {
             exla_kernels::check_values(&self.op, &inputs)?;
+        }
+        if let Route::FromUnit(ty) = &self.route {
+            inputs[0].ty = ty;
         }
         if let Route::Xla(cached) = &self.route {
             let program = cached.clone().map_or_else(|| self.program(), Ok)?;

@@ -36,7 +36,12 @@ impl Buffer {
         body: impl FnOnce(&mut Arc<Memory>, &mut Exports) -> T,
     ) -> Result<T> {
         match &mut *self.state.lock() {
-            State::Live(memory, exports) => Ok(body(memory, exports)),
+            State::Live(memory, exports) => {
+                if let Some(whole) = memory.written_out() {
+                    *memory = whole.clone();
+                }
+                Ok(body(memory, exports))
+            }
             State::Deallocated => Err(Error::Deallocated),
             State::Donated => Err(Error::Donated),
         }

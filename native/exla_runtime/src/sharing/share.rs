@@ -42,6 +42,7 @@ pub fn copy(tensor: &Tensor, place: Place, mode: u32) -> Result<Tensor> {
 /// A pointer to the buffer's own memory.
 pub fn local(buffer: &Buffer) -> Result<Arc<Export>> {
     let mut tensor = buffer.tensor()?;
+    tensor.write_out()?;
     if !tensor.place.client.is_host() && tensor.memory.bytes().is_some() {
         tensor = tensor.copy_to(tensor.place)?;
         buffer.with_live(|memory, _| *memory = tensor.memory.clone())?;
