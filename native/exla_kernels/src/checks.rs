@@ -1,8 +1,11 @@
 //! Values that Nx documents as errors. A compiled program cannot raise for them.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use exla_graph::ElementType::{Pred, S64, U64};
 use exla_graph::{Binary, Op};
 
+use crate::context::threads::for_ranges;
 use crate::number::Number;
 use crate::{Error, Input, Result};
 
@@ -22,9 +25,8 @@ pub fn check_values(op: &Op, inputs: &[Input<'_>]) -> Result<()> {
 fn check_indices(inputs: &[Input<'_>], axes: &[usize]) -> Result<()> {
     let (dims, element) = (inputs[0].ty.dims(), inputs[1].ty.element().unpacked());
     // Nearly always all are in bounds, which this finds out many at a time.
-    let (smallest, indices) = (axes.iter().map(|&axis| dims[axis]).min(), inputs[1].to(element)?);
-    if element.is_integer()
-        && with_integer!(element, T => all_below::<T>(indices.values(), smallest.unwrap_or(0)))
+    let (sizes, indices) = (exla_graph::pick(dims, axes), inputs[1].to(element)?);
+    if element.is_integer() && with_integer!(element, T => all_below::<T>(indices.values(), &sizes))
     {
         return Ok(());
     }
@@ -41,9 +43,35 @@ fn check_indices(inputs: &[Input<'_>], axes: &[usize]) -> Result<()> {
     }
 }
 
-fn all_below<T: Number + TryFrom<usize>>(indices: &[T], size: usize) -> bool {
-    let last = T::try_from(size.saturating_sub(1)).unwrap_or(T::HIGHEST);
-    size > 0 && vectorized!(indices.iter().fold(true, |all, &i| all & (i >= T::ZERO) & (i <= last)))
+/// Whether each index is below the size of its axis. They go through `sizes` in turn.
+fn all_below<T: Number + TryFrom<usize>>(indices: &[T], sizes: &[usize]) -> bool {
+    const PATTERN: usize = 256;
+    #[inline(always)]
+    fn within<T: Number>(indices: &[T], lasts: &[T]) -> bool {
+        let mut all = true;
+        for (&index, &last) in indices.iter().zip(lasts) {
+            all &= (index >= T::ZERO) & (index <= last);
+        }
+        all
+    }
+    if sizes.is_empty() || sizes.contains(&0) {
+        return false;
+    }
+    let last = |size: &usize| T::try_from(size - 1).unwrap_or(T::HIGHEST);
+    let lasts = &mut [T::ZERO; PATTERN][..PATTERN - PATTERN % sizes.len()];
+    lasts
+        .iter_mut()
+        .zip(sizes.iter().map(last).cycle())
+        .take(indices.len())
+        .for_each(|(slot, last)| *slot = last);
+    let outside = AtomicBool::new(false);
+    let checked = for_ranges(indices.len().div_ceil(lasts.len()), PATTERN, &|mut blocks| {
+        if !blocks.all(|block| vectorized!(within(&indices[block * lasts.len()..], lasts))) {
+            outside.store(true, Relaxed);
+        }
+        Ok(())
+    });
+    checked.is_ok() && !outside.into_inner()
 }
 
 fn check_shift(direction: &'static str, amounts: Input<'_>) -> Result<()> {

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use exla_graph::ElementType::C128;
+use bytemuck::cast_slice_mut;
+use exla_graph::ElementType::{self, C128};
 use exla_graph::{Dims, Padding, pick};
 use parking_lot::Mutex;
 use rustfft::num_complex::Complex;
@@ -19,6 +20,8 @@ use crate::tensor::{Input, Output, Scratch, intermediate};
 
 /// Up to this length, double precision costs little and gives correctly rounded results.
 const DOUBLE_UP_TO: usize = 32;
+/// About how many elements go through all of the steps together, and so stay in the cache.
+const PIECE: usize = 2048;
 const KEPT_PLANS: usize = 16;
 /// A longer transform takes about as long to run as to plan, and its plan is large.
 const KEPT_UP_TO: usize = 1 << 20;
@@ -42,32 +45,47 @@ pub fn run(
     let direction = if inverse { FftDirection::Inverse } else { FftDirection::Forward };
 
     let transform = |rows: &mut Output<'_>| {
-        if axis == last && length == x.ty.dims()[axis] {
-            convert(x, rows)?;
-        } else {
+        let lies_ready = axis == last && length == x.ty.dims()[axis] && !x.ty.element().is_packed();
+        if !lies_ready {
             let source = Strided { element, view: Strided::dense(x.ty).view.permuted(&swap) };
             Pad::new(&source, &padding).fill(x.to(element)?.input().bytes, None, rows.bytes);
         }
         with_float!(element.component(), T => {
             static PLANS: Mutex<Vec<Arc<dyn Fft<T>>>> = Mutex::new(Vec::new());
             let fft = plan(&PLANS, length, direction);
-            for_chunks(rows.values::<Complex<T>>(), length, 4 * (length.ilog2() as usize + 1), |_, chunk| {
-                fft.process(chunk);
-                let parts = bytemuck::cast_slice_mut::<_, T>(chunk).iter_mut();
-                let rounded = |value: T| if value.abs() <= epsilon as T { 0.0 } else { value };
-                vectorized!(match inverse {
-                    true => parts.for_each(|part| *part = rounded(*part / length as T)),
-                    false => parts.for_each(|part| *part = rounded(*part)),
-                });
+            let cost = 4 * (length.ilog2() as usize + 1);
+            let outcome = Mutex::new(Ok(()));
+            for_chunks(rows.values::<Complex<T>>(), length, cost, |start, chunk| {
+                let mut scratch = vec![Complex::default(); fft.get_inplace_scratch_len()];
+                let step = PIECE.next_multiple_of(length);
+                for (piece, first) in chunk.chunks_mut(step).zip((start..).step_by(step)) {
+                    if lies_ready && let Err(error) = convert_part(x, first, element, cast_slice_mut(piece)) {
+                        return *outcome.lock() = Err(error);
+                    }
+                    fft.process_with_scratch(piece, &mut scratch);
+                    let (scale, least) = (length as T, epsilon as T);
+                    let rounded = move |value: T| if value.abs() <= least { 0.0 } else { value };
+                    vectorized!(for part in cast_slice_mut::<_, T>(piece) {
+                        *part = rounded(if inverse { *part / scale } else { *part });
+                    });
+                }
             });
-        });
-        Ok(())
+            outcome.into_inner()
+        })
     };
     if axis == last {
         return out.via(element, transform);
     }
     let rows = Scratch::build(intermediate(element, &pick(out.ty.dims(), &swap)), transform)?;
     transpose(rows.input(), &swap, out)
+}
+
+/// Fills `bytes` with the elements of `x` from number `first` on, as `element`.
+fn convert_part(x: Input<'_>, first: usize, element: ElementType, bytes: &mut [u8]) -> Result<()> {
+    let count = 8 * bytes.len() / element.bits();
+    let [from, to] = [x.ty.element(), element].map(|element| intermediate(element, &[count]));
+    let part = Input { ty: &from, bytes: &x.bytes[first * x.width()..][..from.byte_size()] };
+    convert(part, &mut Output { ty: &to, bytes })
 }
 
 fn plan<T: rustfft::FftNum>(

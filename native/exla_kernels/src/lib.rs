@@ -25,6 +25,7 @@ mod pipeline;
 mod prepare;
 mod reduce;
 mod run;
+mod simd;
 mod sort;
 mod tensor;
 mod view;

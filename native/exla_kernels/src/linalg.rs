@@ -87,7 +87,7 @@ pub fn run(op: Linalg, inputs: &[Input<'_>], outputs: &mut [Output<'_>]) -> Resu
     let threads = if side >= parallel_from(op) && !narrow { thread_count() } else { 1 };
     let singular = AtomicBool::new(false);
     // Matrices that do not gain from threads go to a thread each.
-    let cost = if threads == 1 { rows * columns * rows.min(columns) + 2048 } else { 0 };
+    let cost = if threads == 1 { rows * columns * rows.min(columns) + 512 } else { 0 };
     for_ranges(count, cost, &|indices| {
         for index in indices {
             let whole = inputs.iter().map(|x| x.input().bytes);

@@ -64,8 +64,19 @@ macro_rules! with_width {
     };
 }
 
-/// Runs `$body` compiled for the best vector instructions that this processor has.
+/// Runs `$body` compiled for AVX2, if the processor has that. With `widest if`, and a constant that is
+/// true, it may use AVX-512 too. That makes one more copy, so it is for the hottest arithmetic.
 macro_rules! vectorized {
+    (widest if $condition:expr, $body:expr) => {
+        if const { $condition } {
+            $crate::number::dispatch_widest(
+                #[inline(always)]
+                || $body,
+            )
+        } else {
+            vectorized!($body)
+        }
+    };
     ($body:expr) => {
         $crate::number::dispatch(
             #[inline(always)]
@@ -79,6 +90,20 @@ macro_rules! vectorized {
 #[inline(always)]
 pub fn dispatch<T>(body: impl FnOnce() -> T) -> T {
     pulp::Arch::new().dispatch(body)
+}
+
+#[inline(always)]
+pub fn dispatch_widest<T>(body: impl FnOnce() -> T) -> T {
+    struct Body<F>(F);
+    impl<T, F: FnOnce() -> T> rten_simd::SimdOp for Body<F> {
+        type Output = T;
+
+        #[inline(always)]
+        fn eval<I: rten_simd::Isa>(self, _: I) -> T {
+            self.0()
+        }
+    }
+    rten_simd::SimdOp::dispatch(Body(body))
 }
 
 pub trait Plain: bytemuck::Pod + Send + Sync {}

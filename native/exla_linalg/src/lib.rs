@@ -10,6 +10,7 @@ mod layout;
 mod lu;
 mod qr;
 mod scalar;
+mod small;
 mod spectral;
 mod sums;
 mod transpose;

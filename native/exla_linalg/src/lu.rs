@@ -9,6 +9,7 @@ use faer::{Auto, Mat, MatMut, MatRef, Par, c64};
 use crate::Scalar;
 use crate::layout::{row, store, working_copy};
 use crate::scalar::exponent;
+use crate::small::SmallLu;
 
 fn column_major<T: Scalar>(a: MatRef<'_, T>) -> Mat<T> {
     if a.col_stride() == 1 { working_copy(a) } else { a.to_owned() }
@@ -38,10 +39,7 @@ impl<T: Scalar> Lu<T> {
             plu::PartialPivLuParams { recursion_threshold: 8, ..Auto::<T>::auto() }.into(),
         );
         let lu = Self { swaps: info.transposition_count, packed, order };
-        let tiny_pivot = (0..n).any(|i| {
-            let pivot = lu.packed[(i, i)].widen();
-            pivot.re.abs() < T::SMALLEST && pivot.im.abs() < T::SMALLEST
-        });
+        let tiny_pivot = (0..n).any(|i| lu.packed[(i, i)].is_tiny());
         if tiny_pivot { Self::of_singular(a) } else { lu }
     }
 
@@ -103,6 +101,10 @@ pub fn solve<T: Scalar>(
     mut out: MatMut<'_, T>,
     par: Par,
 ) -> bool {
+    if let Some(lu) = SmallLu::new(a).filter(|_| b.ncols() <= 2 * a.nrows()) {
+        lu.solve(b, out);
+        return false;
+    }
     let lu = Lu::new(a, par);
     for (i, &source) in lu.order.iter().enumerate() {
         out.as_mut().row_mut(i).copy_from(b.row(source));
@@ -125,20 +127,27 @@ pub fn determinant<T: Scalar>(a: MatRef<'_, T>, par: Par) -> T {
         }
         _ => {}
     }
+    if let Some(lu) = SmallLu::new(a.transpose()) {
+        return signed_product(lu.pivots(), lu.swaps);
+    }
     // The transpose has the same determinant, and is already column-major.
     let lu = Lu::new(a.transpose(), par);
     if lu.is_singular() {
         return zero();
     }
+    signed_product((0..a.nrows()).map(|i| lu.packed[(i, i)]), lu.swaps)
+}
+
+fn signed_product<T: Scalar>(pivots: impl Iterator<Item = T>, swaps: usize) -> T {
     // The exponent is kept apart, since a part of the product may be out of range when all is not.
-    let (mut product, mut shift) = (c64::from(if lu.swaps % 2 == 1 { -1.0 } else { 1.0 }), 0i32);
+    let (mut product, mut shift) = (c64::from(if swaps % 2 == 1 { -1.0 } else { 1.0 }), 0i32);
     let mut tamed = |x: c64| {
         let own = if (1e-100..1e100).contains(&x.extent()) { 0 } else { exponent(x.extent()) };
         shift = shift.saturating_add(own);
         if own == 0 { x } else { x.shifted(-own) }
     };
-    for i in 0..a.nrows() {
-        let pivot = tamed(lu.packed[(i, i)].widen());
+    for pivot in pivots {
+        let pivot = tamed(pivot.widen());
         product = tamed(if T::IS_REAL { (product.re * pivot.re).into() } else { product * pivot });
     }
     T::narrow(product.shifted(shift.clamp(-2000, 2000)))

@@ -18,6 +18,12 @@ pub trait Scalar: ComplexField + bytemuck::Pod {
         self.widen().re.abs().max(self.widen().im.abs())
     }
 
+    /// Whether it is zero or subnormal, and so has no reciprocal.
+    #[inline]
+    fn is_tiny(self) -> bool {
+        self.widen().re.abs() < Self::SMALLEST && self.widen().im.abs() < Self::SMALLEST
+    }
+
     /// Multiplies by `2^exponent`, in two steps since that power may be out of range itself.
     #[inline]
     fn shifted(self, exponent: i32) -> Self {

@@ -3,8 +3,8 @@
 use bytemuck::Pod;
 
 const TILE: usize = 8;
-/// The rows that are filled together, so that each cache line of a column is read once.
-const BAND: usize = 2 * TILE;
+/// The rows that are filled together, so that each visit to a column reads a few whole cache lines.
+const BAND: usize = 8 * TILE;
 
 type Tile<T> = [[T; TILE]; TILE];
 
@@ -37,7 +37,7 @@ fn fill<'a, 'b, T: Pod>(
     turn: impl Fn(Tile<T>) -> Tile<T>,
 ) {
     for top in (0..).step_by(BAND) {
-        let mut band: [&mut [T]; BAND] = Default::default();
+        let mut band: [&mut [T]; BAND] = std::array::from_fn(|_| Default::default());
         let height = band.iter_mut().zip(&mut rows).map(|(slot, row)| *slot = row).count();
         let width = band[0].len();
         let (whole_height, whole_width) = (height - height % TILE, width - width % TILE);

@@ -8,8 +8,8 @@ use rten_simd::ops::{BitOps, FloatOps, NumOps};
 use smallvec::SmallVec;
 
 use super::packed::ROWS;
-use super::simd::{Vector, for_each_isa, lanes, load, prefetch, store};
 use crate::kernel::{Following, Operand, Strided};
+use crate::simd::{Vector, for_each_isa, lanes, load, prefetch, store};
 
 /// How many vectors go through all of the terms together.
 const GROUP: usize = 8;

@@ -1,7 +1,8 @@
 //! The kernel for a batch of tiny products that lie side by side, as the channels of a depthwise
 //! convolution do. Each lane of a vector works on one of them.
 
-use super::simd::{Sum, for_each_isa, lanes, load, store};
+use super::sum::Sum;
+use crate::simd::{for_each_isa, lanes, load, store};
 
 for_each_isa! {
     /// Sets each of `count` results to the sum of the products at its offset from each pair of places.
@@ -36,7 +37,7 @@ for_each_isa! {
                 let (a, b) = (*left.offset(a).add(lane), *right.offset(b).add(lane));
                 sum = T::mul_add(isa, T::splat(isa, a), T::splat(isa, b), sum);
             }
-            *out.add(lane) = super::simd::lane::<T, I>(&sum, 0);
+            *out.add(lane) = crate::simd::lane::<T, I>(&sum, 0);
         }
     }
 }

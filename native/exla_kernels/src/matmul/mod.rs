@@ -12,8 +12,8 @@ mod lanewise;
 mod packed;
 mod product;
 mod schedule;
-mod simd;
 mod source;
+mod sum;
 mod thin;
 
 pub use self::contraction::{Axis, Contraction};

@@ -7,13 +7,11 @@
 use rten_simd::Isa;
 
 use super::contraction::{Matrices, Task};
-use super::simd::{
-    Sum, for_each_isa, from_lanes, has_many_registers, lanes, load, prefetch, store, tile_width,
-    tile_width_here,
-};
 use super::source::{Reader, Source};
+use super::sum::{Sum, tile_width, tile_width_here};
 use crate::Result;
 use crate::context::workspace::{Workspace, with_workspace};
+use crate::simd::{for_each_isa, from_lanes, has_many_registers, lanes, load, prefetch, store};
 use crate::view::places;
 
 pub const ROWS: usize = 6;

@@ -2,7 +2,8 @@
 
 use rten_simd::Isa;
 
-use super::simd::{Sum, Vector, from_lanes, lanes, load};
+use super::sum::Sum;
+use crate::simd::{Vector, for_each_isa, from_lanes, lanes, load, store};
 
 /// A way of storing numbers that are summed as `T`.
 pub trait Source<T: Sum>: 'static {
@@ -130,10 +131,21 @@ pub type Widen<T> = unsafe fn(base: *const u8, start: isize, out: &mut [T]);
 /// # Safety
 /// The elements must be readable.
 pub unsafe fn widen<T: Sum, S: Source<T>>(base: *const u8, start: isize, out: &mut [T]) {
-    vectorized!(for (slot, index) in out.iter_mut().zip(start..) {
-        // SAFETY: the caller's promise.
-        *slot = unsafe { S::get(base, index) };
-    })
+    // SAFETY: the caller's promise.
+    unsafe { widen_in_vectors::<T, S>(base, start, out) }
+}
+
+for_each_isa! {
+    unsafe fn widen_in_vectors<T: Sum, S: Source<T>>(_isa: I, base: *const u8, start: isize, out: &'a mut [T]) {
+        let (lanes, mut at) = (lanes::<T, I>(), 0);
+        while at + lanes <= out.len() {
+            store::<T, I>(S::load::<I>(base, start + at as isize), out.as_mut_ptr().add(at));
+            at += lanes;
+        }
+        for at in at..out.len() {
+            out[at] = S::get(base, start + at as isize);
+        }
+    }
 }
 
 /// The ways to read one factor, whatever its type.

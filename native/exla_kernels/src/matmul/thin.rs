@@ -4,10 +4,11 @@
 use rten_simd::Isa;
 
 use super::contraction::{Matrices, Task};
-use super::simd::{Sum, for_each_isa, lanes, load, prefetch, store};
 use super::source::{Reader, Source};
+use super::sum::Sum;
 use crate::Result;
 use crate::context::workspace::{Workspace, with_workspace};
+use crate::simd::{for_each_isa, lanes, load, prefetch, store};
 use crate::view::{place, places};
 
 /// The most vectors.

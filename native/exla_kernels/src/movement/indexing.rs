@@ -142,10 +142,15 @@ pub fn gather(inputs: &[Input<'_>], axes: &[usize], out: &mut Output<'_>) -> Res
         return pick_in_rows(x.input(), size, (indices, 0), indices.len(), out);
     }
     copy_rows(x.input(), length, out, &|first, rows| {
-        rows.fill(0);
-        for (axis, &size) in sizes.iter().enumerate() {
-            let along = indices[first * sizes.len() + axis..].iter().step_by(sizes.len());
-            rows.iter_mut().zip(along).for_each(|(row, &at)| *row = *row * size + clamp(at, size));
+        let indices = &indices[first * sizes.len()..];
+        if let [height, width] = sizes[..] {
+            let pairs = rows.iter_mut().zip(indices.as_chunks().0);
+            return pairs
+                .for_each(|(row, &[i, j])| *row = clamp(i, height) * width + clamp(j, width));
+        }
+        for (row, index) in rows.iter_mut().zip(indices.chunks_exact(sizes.len())) {
+            *row =
+                index.iter().zip(&sizes).fold(0, |row, (&at, &size)| row * size + clamp(at, size));
         }
     })
 }

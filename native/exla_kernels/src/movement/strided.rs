@@ -7,7 +7,7 @@ use crate::number::Plain;
 use crate::view::{View, merge_together};
 
 /// The fewest rows of a transposition for a thread to take, so that it reads whole cache lines.
-const BAND: usize = 32;
+const BAND: usize = 64;
 
 /// The size of an axis, and its strides in the source and the target.
 type Axis = (usize, isize, usize);

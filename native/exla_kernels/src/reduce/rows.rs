@@ -15,7 +15,7 @@ pub fn row_reducer(reducer: Reducer, element: ElementType) -> RowReducer {
     fn rows<T: Number>(x: &[u8], out: &mut [u8], reduce: impl Fn(&[T]) -> T) {
         let (x, out): (&[T], &mut [T]) = (cast_slice(x), cast_slice_mut(out));
         let rows = x.chunks_exact(if out.len() == 1 { x.len() } else { x.len() / out.len() });
-        vectorized!(for (slot, row) in out.iter_mut().zip(rows) {
+        vectorized!(widest if T::IS_FLOAT && size_of::<T>() == 4, for (slot, row) in out.iter_mut().zip(rows) {
             *slot = reduce(row);
         })
     }
@@ -52,7 +52,9 @@ fn along<T: Number>(x: &[T], identity: T, combine: impl Fn(T, T) -> T) -> T {
         if !groups.is_empty() {
             let mut lanes = [identity; LANES];
             for group in groups {
-                (0..LANES).for_each(|lane| lanes[lane] = combine(lanes[lane], group[lane]));
+                for lane in 0..LANES {
+                    lanes[lane] = combine(lanes[lane], group[lane]);
+                }
             }
             // Hidden from the optimizer, which would fit the loop above to the halving below.
             lanes = std::hint::black_box(lanes);
@@ -60,7 +62,9 @@ fn along<T: Number>(x: &[T], identity: T, combine: impl Fn(T, T) -> T) -> T {
             eight = std::array::from_fn(|lane| combine(half[lane], half[lane + 8]));
         }
         for group in eights {
-            (0..8).for_each(|lane| eight[lane] = combine(eight[lane], group[lane]));
+            for lane in 0..8 {
+                eight[lane] = combine(eight[lane], group[lane]);
+            }
         }
         eight = std::hint::black_box(eight);
         let four: [T; 4] = std::array::from_fn(|lane| combine(eight[lane], eight[lane + 4]));

@@ -59,7 +59,20 @@ impl Walk {
             *total = include(*total, value);
             *slot = finish(*total);
         };
-        for_chunks(out, length * inner, 4, |start, chunk| {
+        for_chunks(out, length * inner, 4, |mut start, mut chunk| {
+            // Each step waits for the one before, so four rows take hardly longer than one.
+            while inner == 1 && !reverse && chunk.len() >= 4 * length {
+                let mut row = || chunk.split_off_mut(..length).expect("four are left");
+                let rows = [row(), row(), row(), row()];
+                let values = [0, 1, 2, 3].map(|i| &x[start + i * length..][..length]);
+                let mut totals = [identity; 4];
+                for at in 0..length {
+                    for i in 0..4 {
+                        step(&mut totals[i], &mut rows[i][at], values[i][at]);
+                    }
+                }
+                start += 4 * length;
+            }
             for (out, x) in
                 chunk.chunks_exact_mut(length * inner).zip(x[start..].chunks_exact(length * inner))
             {

@@ -1,7 +1,9 @@
 //! Sort, argsort and top-k.
 
+mod network;
 mod radix;
 mod rows;
+mod words;
 
 use exla_graph::ElementType::S64;
 

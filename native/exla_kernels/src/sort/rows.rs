@@ -2,7 +2,7 @@
 
 use bytemuck::{bytes_of, cast_slice_mut};
 
-use super::radix;
+use super::{radix, words};
 use crate::Result;
 use crate::context::threads::{Shared, for_ranges};
 use crate::context::workspace::{Workspace, with_workspace};
@@ -90,7 +90,8 @@ fn sort_keys<T: Number, Key: Plain + Ord + Into<u64>>(
     narrow: impl Fn(u64) -> Key + Sync,
 ) -> Result<()> {
     let flip = if descending { u64::MAX >> (64 - 8 * size_of::<T>()) } else { 0 };
-    for_rows(out, x.len() / length, 16 * length, length * size_of::<T>(), &|index, row, spare| {
+    let spare = if size_of::<T>() == 4 { words::spare_length(length) } else { length };
+    for_rows(out, x.len() / length, 16 * length, spare * size_of::<T>(), &|index, row, spare| {
         let pairs = row.iter_mut().zip(&x[index * length..]);
         vectorized!(pairs.for_each(|(key, value)| *key = narrow(value.sort_key() ^ flip)));
         sort_plain(row, cast_slice_mut(spare));
@@ -102,6 +103,7 @@ fn sort_keys<T: Number, Key: Plain + Ord + Into<u64>>(
 
 fn sort_plain<Key: Plain + Ord + Into<u64>>(keys: &mut [Key], spare: &mut [Key]) {
     match by_digits(keys.len(), 8 * size_of::<Key>()) {
+        _ if size_of::<Key>() == 4 => words::sort(cast_slice_mut(keys), cast_slice_mut(spare)),
         true => radix::sort(keys, spare, 8 * size_of::<Key>(), Into::into),
         false => keys.sort_unstable(),
     }

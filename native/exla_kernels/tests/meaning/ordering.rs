@@ -1,6 +1,6 @@
 use std::cmp::Ordering;
 
-use exla_graph::ElementType::{F32, F64, S16};
+use exla_graph::ElementType::{F32, F64, S16, U32};
 use exla_graph::{Binary, Extreme, Op, Reducer};
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -102,6 +102,27 @@ fn the_extreme_against_one_number_keeps_nan_and_the_sign_of_zero() {
             for operands in [[&x, &bound], [&bound, &x]] {
                 assert_eq!(bits(apply(&Op::Binary(op), &operands).values()), expected);
             }
+        }
+    }
+}
+
+#[test]
+fn words_are_sorted_at_every_length_and_however_they_are_spread() {
+    let scattered = |i: usize| ((i as u64).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 32) as u32;
+    let spreads: [&dyn Fn(usize) -> u32; 5] = [
+        &scattered,
+        &|i| scattered(i) % 3,
+        &|i| scattered(i) >> (i % 32),
+        &|i| if i % 1000 == 0 { u32::MAX } else { scattered(i) % 50_000 },
+        &|i| !(i as u32),
+    ];
+    for length in (38..300).chain([511, 512, 513, 4097, 8192, 8193, 70_001]) {
+        for spread in spreads {
+            let x = Tensor::new(U32, &[length], |i| spread(i).into());
+            let mut expected = x.values();
+            expected.sort_by(f64::total_cmp);
+            let sorted = apply(&Op::Sort { axis: 0, descending: false }, &[&x]).values();
+            assert!(sorted == expected, "{length} keys");
         }
     }
 }

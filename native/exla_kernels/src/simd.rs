@@ -1,11 +1,9 @@
-//! Vectors of the types that products are summed in, on every instruction set of `rten-simd`.
+//! Vectors of any type of number, on every instruction set of `rten-simd`.
 
 use std::mem::MaybeUninit;
 
-use rten_simd::ops::{BitOps, NumOps};
-use rten_simd::{Isa, SimdOp};
-
-use crate::number::Number;
+use rten_simd::Isa;
+use rten_simd::ops::BitOps;
 
 /// A register. `rten-simd` has no 64-bit lanes, so its `f32` vector holds the bits of any type.
 pub type Vector<I> = <I as Isa>::F32;
@@ -60,81 +58,6 @@ pub fn prefetch<T, I: Isa>(isa: I, address: *const T) {
     isa.f32().prefetch(address.cast());
 }
 
-/// A type that products are summed in.
-pub trait Sum: Number {
-    #[inline(always)]
-    fn splat<I: Isa>(_: I, value: Self) -> Vector<I> {
-        from_lanes::<Self, I>(|_| value)
-    }
-
-    #[inline(always)]
-    fn add<I: Isa>(_: I, a: Vector<I>, b: Vector<I>) -> Vector<I> {
-        from_lanes::<Self, I>(|i| lane::<Self, I>(&a, i).plus(lane::<Self, I>(&b, i)))
-    }
-
-    /// `a * b + c`.
-    #[inline(always)]
-    fn mul_add<I: Isa>(_: I, a: Vector<I>, b: Vector<I>, c: Vector<I>) -> Vector<I> {
-        let at = lane::<Self, I>;
-        from_lanes::<Self, I>(|i| at(&a, i).times(at(&b, i)).plus(at(&c, i)))
-    }
-
-    /// The sum of the lanes, by halves.
-    #[inline(always)]
-    fn total<I: Isa>(vector: Vector<I>) -> Self {
-        let (mut parts, mut count) = ([Self::ZERO; 16], lanes::<Self, I>());
-        (0..count).for_each(|i| parts[i] = lane::<Self, I>(&vector, i));
-        while count > 1 {
-            count /= 2;
-            (0..count).for_each(|i| parts[i] = parts[i].plus(parts[i + count]));
-        }
-        parts[0]
-    }
-}
-
-impl Sum for i32 {}
-
-impl Sum for i64 {}
-
-impl Sum for f32 {
-    #[inline(always)]
-    fn splat<I: Isa>(isa: I, value: Self) -> Vector<I> {
-        isa.f32().splat(value)
-    }
-
-    #[inline(always)]
-    fn add<I: Isa>(isa: I, a: Vector<I>, b: Vector<I>) -> Vector<I> {
-        isa.f32().add(a, b)
-    }
-
-    #[inline(always)]
-    fn mul_add<I: Isa>(isa: I, a: Vector<I>, b: Vector<I>, c: Vector<I>) -> Vector<I> {
-        isa.f32().mul_add(a, b, c)
-    }
-}
-
-impl Sum for f64 {
-    #[inline(always)]
-    fn mul_add<I: Isa>(_: I, a: Vector<I>, b: Vector<I>, c: Vector<I>) -> Vector<I> {
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: a vector of each size exists only where its instructions do.
-        unsafe {
-            use std::arch::x86_64::{_mm256_fmadd_pd, _mm512_fmadd_pd};
-            use std::mem::transmute_copy as cast;
-            match size_of::<Vector<I>>() {
-                32 => return cast(&_mm256_fmadd_pd(cast(&a), cast(&b), cast(&c))),
-                64 => return cast(&_mm512_fmadd_pd(cast(&a), cast(&b), cast(&c))),
-                _ => {}
-            }
-        }
-        let at = lane::<Self, I>;
-        from_lanes::<Self, I>(|i| match cfg!(target_arch = "aarch64") {
-            true => at(&a, i).mul_add(at(&b, i), at(&c, i)),
-            false => at(&a, i) * at(&b, i) + at(&c, i),
-        })
-    }
-}
-
 /// Defines an unsafe function whose body is compiled for each instruction set, and has it as `$I`.
 macro_rules! for_each_isa {
     ($(#[$doc:meta])* $visibility:vis unsafe fn $name:ident<$($T:ident: $Bound:path),* $(; const $N:ident)?>
@@ -159,21 +82,4 @@ macro_rules! for_each_isa {
         }
     };
 }
-pub(super) use for_each_isa;
-
-/// The elements in a row of the packed kernel's tile, which fills most of the registers.
-pub const fn tile_width<T, I: Isa>() -> usize {
-    lanes::<T, I>() * if has_many_registers::<I>() { 4 } else { 2 }
-}
-
-pub fn tile_width_here<T>() -> usize {
-    struct Width;
-    impl SimdOp for Width {
-        type Output = usize;
-
-        fn eval<I: Isa>(self, _: I) -> usize {
-            tile_width::<u8, I>()
-        }
-    }
-    Width.dispatch() / size_of::<T>()
-}
+pub(crate) use for_each_isa;
