@@ -269,10 +269,22 @@ fn a_determinant_in_range_survives_partial_products_that_are_not() {
 #[test]
 fn solutions_have_small_residuals() {
     for (kind, element) in [Plain, Tiny, Huge].into_iter().flat_map(|k| ELEMENTS.map(|e| (k, e))) {
-        let a = sample(kind, element, [70, 70], 1);
-        let b = a.times(&sample(Plain, element, [70, 3], 2)).rounded(element);
-        let [x] = run(Solve, element, &[&a, &b], [[70, 3]]);
-        assert_small("the residual", a.times(&x).distance(&b), element, 70);
+        for side in [2, 3, 5, 8, 9, 70] {
+            let a = sample(kind, element, [side, side], 1);
+            let b = a.times(&sample(Plain, element, [side, 3], 2)).rounded(element);
+            let [x] = run(Solve, element, &[&a, &b], [[side, 3]]);
+            assert_small("the residual", a.times(&x).distance(&b), element, side);
+        }
+    }
+}
+
+#[test]
+fn a_determinant_changes_sign_with_each_swap_of_rows() {
+    for (side, element) in (2..=9).flat_map(|side| ELEMENTS.map(|element| (side, element))) {
+        // Moving the first row to the end takes one swap fewer than there are rows.
+        let a = Dense::new(side, side, |i, j| if j == (i + 1) % side { 2.0 } else { 0.0 });
+        let expected = Dense::of(&[[-(-2f64).powi(side as i32)]]);
+        assert_eq!(run(Determinant, element, &[&a], [[1, 1]]), [expected]);
     }
 }
 

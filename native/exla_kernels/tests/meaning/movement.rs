@@ -1,6 +1,6 @@
-use exla_graph::ElementType::{BF16, F32, F64, S8, U8};
+use exla_graph::ElementType::{BF16, F32, F64, S8, S32, U8};
 use exla_graph::{Binary, Dims, Op, Padding, Reducer, Window};
-use exla_kernels::{Block, Strided, View, prepare_copy};
+use exla_kernels::{Block, Error, Input, Strided, View, check_values, prepare_copy};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -109,5 +109,21 @@ proptest! {
             places.filter(|&place| place < size).map(|place| values[number(x.ty.dims(), &[at[0], place, at[2]])]).sum::<f64>()
         });
         prop_assert!(result.values().into_iter().eq(expected));
+    }
+}
+
+#[test]
+fn each_index_is_held_to_its_own_axis_wherever_it_stands() {
+    let (dims, count) = ([7, 3, 5], 100_000);
+    let (x, op) = (Tensor::small(F32, &dims, 0), Op::Gather { axes: (0..3).collect() });
+    let check = |outside: Option<usize>| {
+        let index = |i| (dims[i % 3] - usize::from(outside != Some(i))) as f64;
+        let indices = Tensor::new(S32, &[count, 3], index);
+        check_values(&op, &[&x, &indices].map(|x| Input { ty: &x.ty, bytes: &x.data }))
+    };
+    assert!(check(None).is_ok());
+    for place in [0, 1, 254, 255, 256, 150_001, 3 * count - 1] {
+        let found = check(Some(place));
+        assert!(matches!(found, Err(Error::IndexOutOfBounds { axis, .. }) if axis == place % 3));
     }
 }

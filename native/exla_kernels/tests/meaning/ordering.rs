@@ -126,3 +126,16 @@ fn words_are_sorted_at_every_length_and_however_they_are_spread() {
         }
     }
 }
+
+#[test]
+fn running_sums_start_afresh_in_each_row() {
+    let op = Op::Cumulative { reducer: Reducer::Sum, axis: 1, reverse: false };
+    for (rows, length) in [(3, 5), (4, 2), (11, 7), (1003, 129)] {
+        let x = Tensor::small(F32, &[rows, length], rows);
+        let mut expected = x.values();
+        for row in expected.chunks_mut(length) {
+            (1..length).for_each(|i| row[i] += row[i - 1]);
+        }
+        assert!(apply(&op, &[&x]).values() == expected, "{rows} rows of {length}");
+    }
+}
