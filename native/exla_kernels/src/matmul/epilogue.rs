@@ -7,7 +7,7 @@ use rten_simd::Isa;
 use rten_simd::ops::{BitOps, FloatOps, NumOps};
 use smallvec::SmallVec;
 
-use super::packed::ROWS;
+use super::tiles::ROWS;
 use crate::kernel::{Following, Operand, Strided};
 use crate::simd::{Vector, for_each_isa, lanes, load, prefetch, store};
 

@@ -10,11 +10,14 @@ mod contraction;
 mod epilogue;
 mod lanewise;
 mod packed;
+mod pairs;
+mod panels;
 mod product;
 mod schedule;
 mod source;
 mod sum;
 mod thin;
+mod tiles;
 
 pub use self::contraction::{Axis, Contraction};
 pub use self::product::Product;

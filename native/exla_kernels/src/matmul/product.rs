@@ -6,6 +6,7 @@ use exla_graph::ElementType::{self, *};
 
 use super::contraction::{Contraction, size};
 use super::epilogue::Epilogue;
+use super::pairs;
 use super::schedule::{Factor, Schedule};
 use super::source::{Brain, Byte, E4M3, E5M2, Half, Nibble, Same, Single};
 use super::sum::Sum;
@@ -75,6 +76,7 @@ impl Product {
         let is_reread = !is_thin && shape.columns.last().is_some_and(|axis| axis.out == 1);
         let is_reread =
             is_reread && size(&shape.columns) > 128 && shape.span(0).end <= shape.span(1).end;
+        let is_reread = is_reread && !(factors == [BF16; 2] && pairs::suit(&shape));
         let read_as = [0, 1].map(|i| (factors[i], i == 0 && is_reread));
         let read_as = read_as.map(|(stored, is_reread)| match (working, summed_in) {
             (C64 | C128, _) => working,

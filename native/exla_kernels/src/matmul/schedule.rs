@@ -1,13 +1,16 @@
 //! Chooses the kernel for a product in one type, and cuts the product into tasks for it.
 
+use std::any::TypeId;
+
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::contraction::{Axis, Contraction, Matrices, Task, size, strides};
-use super::lanewise;
-use super::packed::{self, Blocking, Finish, Pack, Packer};
-use super::source::{Reader, Source};
+use super::packed::{self, Blocking, Finish, Packer};
+use super::panels::{self, Pack};
+use super::source::{Brain, Reader, Source};
 use super::sum::{Sum, tile_width_here};
 use super::thin::{self, Lines, Multiply};
+use super::{lanewise, pairs, tiles};
 use crate::Result;
 use crate::context::block::Block;
 use crate::context::threads::{Shared, for_chunks, for_ranges, thread_count};
@@ -26,6 +29,7 @@ pub struct Factor<T> {
     reader: Reader<T>,
     pack: Pack<T>,
     bits: usize,
+    is_bf16: bool,
     thin: fn(Lines, usize) -> Multiply<T>,
 }
 
@@ -33,8 +37,9 @@ impl<T: Sum> Factor<T> {
     pub fn of<S: Source<T>>() -> Self {
         Self {
             reader: Reader::of::<S>(),
-            pack: packed::pack::<T, S>,
+            pack: panels::pack::<T, S>,
             bits: S::BITS,
+            is_bf16: TypeId::of::<S>() == TypeId::of::<Brain>(),
             thin: thin::choose::<T, S>,
         }
     }
@@ -154,7 +159,8 @@ impl<T: Sum> Schedule<T> {
             let sizes = [&shape.rows, &shape.depth, &shape.columns].map(|group| size(group));
             let (blocking, cuts) = packed_cuts::<T>(sizes, size(&shape.batch), threads);
             let [Factor { reader: left, .. }, Factor { pack, bits, .. }] = factors;
-            (Method::Packed(Packer { left, pack, bits, blocking }), cuts)
+            let in_pairs = factors.iter().all(|factor| factor.is_bf16) && pairs::suit(&shape);
+            (Method::Packed(Packer { left, pack, bits, blocking, in_pairs }), cuts)
         };
         Self {
             method,
@@ -177,6 +183,7 @@ impl<T: Sum> Schedule<T> {
 
     pub fn method_name(&self) -> &'static str {
         match self.method {
+            Method::Packed(Packer { in_pairs: true, .. }) => "packed in pairs",
             Method::Packed(_) => "packed",
             Method::Thin(Lines::Rows, _) => "thin, by rows",
             Method::Thin(Lines::Columns, _) => "thin, by columns",
@@ -286,7 +293,7 @@ fn packed_cuts<T>([m, k, n]: [usize; 3], batch: usize, threads: usize) -> (Block
             match (m / (down + 1), n / (across + 1)) {
                 (rows, columns) if rows >= 192 && rows >= 2 * columns => down += 1,
                 (_, columns) if columns >= 2 * width => across += 1,
-                (rows, _) if rows >= 4 * packed::ROWS => down += 1,
+                (rows, _) if rows >= 4 * tiles::ROWS => down += 1,
                 _ => break,
             }
         }
@@ -296,7 +303,7 @@ fn packed_cuts<T>([m, k, n]: [usize; 3], batch: usize, threads: usize) -> (Block
     split(&|tasks| {
         wanted <= 1 || tasks >= 8 * threads || (tasks * batch * parts).is_multiple_of(threads)
     });
-    (blocking, [Cut::new(m, down, packed::ROWS), Cut::new(k, parts, 1), Cut::new(n, across, width)])
+    (blocking, [Cut::new(m, down, tiles::ROWS), Cut::new(k, parts, 2), Cut::new(n, across, width)])
 }
 
 /// Adds whole results pairwise, so that the error grows only with the logarithm of their number.

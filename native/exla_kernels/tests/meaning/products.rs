@@ -35,6 +35,7 @@ proptest! {
         turned in any::<[bool; 2]>(),
         (left, right, result) in select(vec![
             (F32, F32, F32), (F32, BF16, F32), (BF16, F32, F32), (F32, F16, F32), (F32, S8, F32), (F32, S4, F32), (S4, F32, F32),
+            (BF16, BF16, F32), (BF16, BF16, F32),
             (F32, F8E5M2, F32), (F32, F8E4M3FN, F32), (F32, S32, F32), (F64, F32, F64), (F64, F64, F64), (S8, S32, S32),
             (S64, S64, S64), (C64, F32, C64),
         ]),
@@ -95,10 +96,10 @@ proptest! {
 
 #[test]
 fn products_that_are_cut_into_many_tasks_are_exact() {
-    for [m, k, n] in
-        [[1, 3000, 2500], [3, 700, 4200], [1100, 40, 300], [130, 800, 530], [7, 20_000, 9]]
-    {
-        let (a, b) = (Tensor::small(F32, &[m, k], 1), Tensor::small(BF16, &[k, n], 2));
+    let shapes =
+        [[1, 3000, 2500], [3, 700, 4200], [1100, 40, 300], [130, 800, 530], [7, 20_000, 9]];
+    for ([m, k, n], left) in shapes.into_iter().flat_map(|shape| [(shape, F32), (shape, BF16)]) {
+        let (a, b) = (Tensor::small(left, &[m, k], 1), Tensor::small(BF16, &[k, n], 2));
         let (x, y, mut expected) = (a.values(), b.values(), vec![0.0; m * n]);
         for (at, factor) in x.iter().enumerate() {
             expected[at / k * n..][..n]
@@ -131,9 +132,49 @@ fn narrow_weights_are_read_where_they_lie_by_the_kernel_that_suits_the_shape() {
 
 #[test]
 fn narrow_activations_are_widened_once_and_the_weights_beside_them_are_not() {
-    let [x, weights] = [[16, 64], [64, 256]].map(|dims| Tensor::small(BF16, &dims, 0));
+    let [x, weights] = [[16, 64], [64, 256]].map(|dims| Tensor::small(F16, &dims, 0));
     let name = kernel_name(&dot(&[1], &[0], &[]), [&x, &weights]);
-    assert_eq!(name, "dot (f32 by bf16 in f32, packed)");
+    assert_eq!(name, "dot (f32 by f16 in f32, packed)");
+}
+
+#[test]
+fn two_bf16_factors_go_in_pairs_where_the_processor_is_faster_so() {
+    #[cfg(target_arch = "x86_64")]
+    let is_faster = is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("sse4a");
+    #[cfg(not(target_arch = "x86_64"))]
+    let is_faster = false;
+    let expected = match is_faster {
+        true => "dot (bf16 by bf16 in f32, packed in pairs)",
+        false => "dot (f32 by bf16 in f32, packed)",
+    };
+    for (dims, axis) in [([64, 256], 0), ([256, 64], 1)] {
+        let [x, weights] = [[16, 64], dims].map(|dims| Tensor::small(BF16, &dims, 0));
+        assert_eq!(kernel_name(&dot(&[1], &[axis], &[]), [&x, &weights]), expected);
+    }
+}
+
+#[test]
+fn a_product_of_bf16_keeps_subnormal_factors_and_sums() {
+    let [m, k, n] = [13, 900, 150];
+    // The powers of two of one left and one right element. The rest of that row is zero.
+    for (powers, turned) in [[-130, 100], [100, -130], [-70, -70], [-56, -56]]
+        .into_iter()
+        .flat_map(|powers| [(powers, false), (powers, true)])
+    {
+        for [i, p, j] in [[0, 0, 0], [7, 451, 70], [12, 899, 149]] {
+            let [x, y] = powers.map(|power| 2f64.powi(power));
+            let a = Tensor::new(BF16, &[m, k], |at| match (at / k == i, at % k == p) {
+                (true, true) => x,
+                (true, false) => 0.0,
+                (false, _) => 1.0,
+            });
+            let (dims, place) = if turned { ([n, k], j * k + p) } else { ([k, n], p * n + j) };
+            let b = Tensor::new(BF16, &dims, |at| if at == place { y } else { 1.0 });
+            let values = apply_as(&dot(&[1], &[turned.into()], &[]), &[&a, &b], Some(F32)).values();
+            assert_eq!(values[i * n + j], x * y, "{powers:?} at {i}, {p}, {j}");
+            assert_eq!(values[(i + 1) % m * n + (j + 1) % n], k as f64);
+        }
+    }
 }
 
 #[test]
