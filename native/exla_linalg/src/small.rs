@@ -1,7 +1,5 @@
 //! LU of a tiny matrix, on the stack. In a batch of those, faer spends most of its time preparing.
 
-#![expect(clippy::needless_range_loop, reason = "the loops follow the formulas")]
-
 use faer::traits::math_utils::{abs1, mul, recip, sub, zero};
 use faer::{MatMut, MatRef};
 

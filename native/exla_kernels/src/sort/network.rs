@@ -4,11 +4,6 @@
 //! The number of a key's lane is taken as the high bits of its position. The network seldom compares
 //! along those, so nearly every step is between the same lanes of two vectors.
 
-#![expect(
-    clippy::needless_range_loop,
-    reason = "loops of fixed length over registers unroll best so"
-)]
-
 use rten_simd::Isa;
 
 use crate::simd::{Vector, for_each_isa, from_lanes, lane, lanes};
