@@ -37,6 +37,7 @@ defmodule EXLA.StressTest do
   @tag timeout: :infinity
   test "ten rounds of that leave every resource flat" do
     seed(:pauses)
+
     # The BEAM's cache of freed segments would move resident memory by a tenth from round to round.
     peer = start_peer(args: ~w(+MMmcs 0))
     seconds = String.to_integer(System.get_env("EXLA_SOAK_SECONDS", "600"))
