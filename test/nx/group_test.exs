@@ -73,6 +73,48 @@ defmodule EXLA.GroupTest do
     end
   end
 
+  # Some tensors fill several boxes, and others end inside a share, so both ways to refill one occur.
+  for size <- [2, 3, 4] do
+    test "#{size} ranks reduce a long stream of mixed tensors, again and again" do
+      size = unquote(size)
+
+      sizes =
+        [f32: 1_500_003, bf16: 7, c64: 300_001, f32: 16, bf16: 900_001, f64: 40_001] ++
+          [f16: 70_003, f32: 600_000]
+
+      all =
+        for rank <- 0..(size - 1), do: for({type, count} <- sizes, do: values(rank, count, type))
+
+      widen = &Nx.as_type(&1, Nx.Type.merge(Nx.type(&1), {:f, 32}))
+
+      add =
+        &(&1 |> Enum.map(widen) |> Enum.reduce(fn x, total -> Nx.add(total, x) end))
+
+      # A complex mean divides each part by itself.
+      divide = fn
+        %{type: {:c, _}} = x ->
+          Nx.complex(Nx.divide(Nx.real(x), size), Nx.divide(Nx.imag(x), size))
+
+        x ->
+          Nx.divide(x, size)
+      end
+
+      expected =
+        for finish <- [& &1, divide, & &1] do
+          tensors = Enum.zip_with(all, &Nx.as_type(finish.(add.(&1)), Nx.type(hd(&1))))
+          bits(List.to_tuple(tensors))
+        end
+
+      results =
+        ranks(size, fn group ->
+          own = List.to_tuple(Enum.at(all, group.rank))
+          for op <- [:sum, :mean, :sum], do: bits(Group.all_reduce(group, own, op: op))
+        end)
+
+      assert Enum.uniq(results) == [expected]
+    end
+  end
+
   test "every type is reduced, and narrow floats are rounded once" do
     reduce = fn rows, type, op ->
       [result] =

@@ -1,14 +1,16 @@
 //! A fixed number of ranks that take steps together, and outlive the death of any of them.
 //!
-//! In a step each rank writes its own box, arrives, waits for the others, and reads their boxes.
+//! In a step each rank writes its own box, arrives, waits for the others, and reads their boxes. It
+//! may also overwrite a part of them that no other rank uses, which their owners find a step later.
 //! Each has two boxes and alternates between them, so one wait a step is enough.
 //!
 //! Steps are counted within an epoch. A rank that fails, or that replaces a dead one, enters a later
 //! epoch, and no box is written in an epoch until every rank has entered it. So whatever a rank is
-//! reading stays put, and after a death every survivor fails at the same step.
+//! using stays put, and after a death every survivor fails at the same step.
 
 use std::fs::{self, File};
 use std::io::ErrorKind;
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
@@ -118,7 +120,7 @@ impl Member {
         &self.board.words(0)[rank * LINE + word]
     }
 
-    fn ranks(&self) -> std::ops::Range<usize> {
+    fn ranks(&self) -> Range<usize> {
         0..self.geometry.size
     }
 
@@ -198,12 +200,9 @@ impl Member {
         std::ptr::slice_from_raw_parts_mut(segment.mapping.as_ptr().wrapping_add(offset), size)
     }
 
-    /// This rank's box for the next step, and every rank's box of the last. It must be ready.
-    pub fn boxes<'a>(&'a mut self) -> (&'a mut [u8], impl Fn(usize) -> &'a [u8] + Copy) {
-        let (this, steps) = (&*self, self.steps.expect("the member is ready"));
-        // SAFETY: the geometry was checked against the mapping. Nobody reads this rank's next box,
-        // nor writes a box of the last step, until this rank arrives again.
-        unsafe { (&mut *this.box_at(this.rank, steps + 1), move |rank| &*this.box_at(rank, steps)) }
+    /// The boxes that this rank may use until it arrives again. It must be ready.
+    pub fn boxes(&mut self) -> Boxes<'_> {
+        Boxes { step: self.steps.expect("the member is ready"), member: self }
     }
 
     /// Says that this rank has written its box, and has finished with those of the last step.
@@ -211,6 +210,42 @@ impl Member {
         let steps = self.steps.expect("the member is ready") + 1;
         self.steps = Some(steps);
         protocol::arrive(self.word(self.rank, STEPS), &self.board.bell(), steps as u32);
+    }
+}
+
+/// The boxes between two waits. All lie in the mapping, against which the geometry was checked.
+pub struct Boxes<'a> {
+    member: &'a Member,
+    step: u64,
+}
+
+impl Boxes<'_> {
+    /// This rank's box for the next step. It holds what the ranks left in it two steps before.
+    pub fn outgoing(&mut self) -> &mut [u8] {
+        // SAFETY: no other rank uses it until this one arrives.
+        unsafe { &mut *self.member.box_at(self.member.rank, self.step + 1) }
+    }
+
+    /// A range of a rank's box of the last step, which no rank may be overwriting.
+    pub fn incoming(&self, rank: usize, range: Range<usize>) -> &[u8] {
+        // SAFETY: its owner leaves it alone until this rank arrives.
+        unsafe { &*self.part(rank, range) }
+    }
+
+    /// A range of each other rank's box of the last step, which no other rank may be using.
+    pub fn incoming_mut(&mut self, range: Range<usize>) -> Vec<&mut [u8]> {
+        let others = self.member.ranks().filter(|&rank| rank != self.member.rank);
+        // SAFETY: as in `incoming`, and no two boxes overlap.
+        others.map(|rank| unsafe { &mut *self.part(rank, range.clone()) }).collect()
+    }
+
+    fn part(&self, rank: usize, range: Range<usize>) -> *mut [u8] {
+        let whole = self.member.box_at(rank, self.step);
+        assert!(range.start <= range.end && range.end <= whole.len());
+        std::ptr::slice_from_raw_parts_mut(
+            whole.cast::<u8>().wrapping_add(range.start),
+            range.len(),
+        )
     }
 }
 

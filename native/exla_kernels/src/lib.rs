@@ -11,6 +11,7 @@
 #[macro_use]
 mod number;
 mod checks;
+pub mod collective;
 mod context;
 mod conv;
 mod elementwise;

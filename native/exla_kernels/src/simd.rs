@@ -52,6 +52,38 @@ pub unsafe fn store<T, I: Isa>(vector: Vector<I>, address: *mut T) {
     unsafe { address.cast::<Vector<I>>().write_unaligned(vector) }
 }
 
+/// Stores past the cache, where the processor can.
+///
+/// # Safety
+/// A whole vector must be writable at `address`, which is a multiple of its size. Nothing else may
+/// touch that memory before [`finish_uncached`].
+#[inline(always)]
+pub unsafe fn store_uncached<T, I: Isa>(vector: Vector<I>, address: *mut T) {
+    // SAFETY: the caller's promise, and a vector of each size exists only where its instructions do.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        {
+            use std::arch::x86_64::{_mm256_stream_ps, _mm512_stream_ps};
+            use std::mem::transmute_copy as cast;
+            match size_of::<Vector<I>>() {
+                32 => return _mm256_stream_ps(address.cast(), cast(&vector)),
+                64 => return _mm512_stream_ps(address.cast(), cast(&vector)),
+                _ => {}
+            }
+        }
+        store::<T, I>(vector, address);
+    }
+}
+
+/// Orders this thread's uncached stores before whatever it does next.
+pub fn finish_uncached() {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has it.
+    unsafe {
+        std::arch::x86_64::_mm_sfence()
+    };
+}
+
 /// Asks for a cache line early. The address need not be valid.
 #[inline(always)]
 pub fn prefetch<T, I: Isa>(isa: I, address: *const T) {

@@ -1,5 +1,6 @@
 //! Each family of kernels against a plain loop.
 
+mod collective;
 mod math;
 mod movement;
 mod ordering;

@@ -2,12 +2,15 @@
 
 use std::iter::once;
 
-use exla_ipc::group::{HEADER, Member};
+use exla_ipc::group::{Geometry, HEADER, Member};
 use sha2::{Digest, Sha256};
 
 use super::exchange::{Exchange, Operation};
 use crate::error::{Result, refuse};
 use crate::memory::Tensor;
+
+/// How the boxes are used. Ranks that differ in it would misread each other, so they must agree on it.
+const PROTOCOL: u8 = 2;
 
 /// What a rank asks of its group.
 pub struct Request {
@@ -41,6 +44,7 @@ impl Collective {
     ) -> Result<Self> {
         let exchange = Exchange::new(operation, tensors, member.rank, member.geometry)?;
         let mut hasher = Sha256::new_with_prefix(operation.to_string());
+        hasher.update([PROTOCOL]);
         hasher.update(structure.to_le_bytes());
         for ty in exchange.types() {
             hasher.update(ty.element().name());
@@ -54,31 +58,32 @@ impl Collective {
 
     /// Does the work between two waits, and says whether that was the last. The member must be ready.
     pub fn advance(&mut self, member: &mut Member) -> Result<bool> {
-        let ranks = 0..member.geometry.size;
-        let (own, boxes) = member.boxes();
-        let (header, own) = own.split_at_mut(HEADER);
-        let data = |rank| &boxes(rank)[HEADER..];
+        let Geometry { size, capacity } = member.geometry;
+        let mut boxes = member.boxes();
+        let agrees = |rank| boxes.incoming(rank, 0..self.digest.len()) == self.digest;
         self.stage = match self.stage {
-            Stage::Comparing => refuse!("{}", first_difference(ranks.map(data))),
-            Stage::Exchanging(1)
-                if ranks.clone().any(|rank| !boxes(rank).starts_with(&self.digest)) =>
-            {
+            Stage::Comparing => {
+                let data = |rank| boxes.incoming(rank, HEADER..HEADER + capacity);
+                refuse!("{}", first_difference((0..size).map(data)))
+            }
+            Stage::Exchanging(1) if !(0..size).all(agrees) => {
                 let text = self.describe().into_bytes().into_iter().chain(once(0));
+                let own = &mut boxes.outgoing()[HEADER..];
                 own.iter_mut().zip(text).for_each(|(place, byte)| *place = byte);
                 Stage::Comparing
             }
             Stage::Exchanging(step) => {
                 if step == 0 {
-                    header[..self.digest.len()].copy_from_slice(&self.digest);
-                } else if let Err(error) = self.exchange.receive(step - 1, data, own) {
+                    boxes.outgoing()[..self.digest.len()].copy_from_slice(&self.digest);
+                } else if let Err(error) = self.exchange.receive(step - 1, &mut boxes) {
                     // The others must not take this rank's next call for the rest of this one.
                     member.give_up();
                     return Err(error);
                 }
+                self.exchange.send(step, &mut boxes);
                 if step == self.exchange.steps() {
                     return Ok(true);
                 }
-                self.exchange.send(step, own);
                 Stage::Exchanging(step + 1)
             }
         };
@@ -100,6 +105,7 @@ impl Collective {
             "gave a container whose keys and nesting have the hash {}",
             self.structure
         ));
+        lines.push(format!("runs a release with protocol {PROTOCOL} for groups"));
         lines.join("\n")
     }
 }

@@ -1,27 +1,22 @@
-//! How the data of a collective moves through the ranks' boxes.
+//! How the data of a collective moves through the ranks' boxes, a box of the stream at a time.
 //!
-//! The tensors are taken as one stream of bytes, which is sent a box at a time. Nothing is packed
-//! first, and the boxes are small enough to stay in the cache.
-
-use std::ops::Range;
+//! Between cores that share no cache, it is several times slower to write a box again and again
+//! through the cache while others only read it. So a box is either written past the cache, or
+//! overwritten by its reader.
 
 use exla_graph::TensorType;
-use exla_ipc::group::Geometry;
-use exla_kernels::Block;
+use exla_ipc::group::{Boxes, Geometry, HEADER};
+use exla_kernels::collective::{Terms, Writing, copy, replace};
+use exla_kernels::{ALIGNMENT, Block};
 
 use super::reduce::{Reducer, Reduction};
-use super::uncached;
+use super::stream::{Piece, Stream};
 use crate::error::{Result, refuse};
-use crate::memory::{Memory, Tensor, copy_of};
+use crate::memory::{Memory, Tensor};
 
-/// Tensors, and the shares of a box, start at multiples of this. So no element is ever split.
-const ALIGNMENT: usize = 64;
 /// Up to this many bytes from all ranks together, each rank reducing everything spares a step.
-const REDUCED_WHOLE_UP_TO: usize = 256 << 10;
-
-/// A rank that reduces everything reads its own data twice, the second time from the cache.
-const WHOLE_CHUNK: usize = 256 << 10;
-/// From this many bytes on, a result would not stay in the cache beside its sources.
+const REDUCED_WHOLE_UP_TO: usize = 64 << 10;
+/// From this many bytes on, results would not stay in the cache beside their sources.
 const UNCACHED_FROM: usize = 2 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -50,78 +45,30 @@ enum Method {
     Gather,
     /// Every rank reads all of every box.
     ReduceWhole(Reducer),
-    /// Each rank reduces one share of the boxes, and the others fetch the result a step later.
+    /// Each rank reduces one share of the boxes, and leaves the result there for their owners.
     ReduceShares(Reducer),
-}
-
-/// The tensors on the host, and where each starts in the stream.
-struct Stream {
-    tensors: Vec<Tensor>,
-    starts: Vec<usize>,
-    length: usize,
-}
-
-/// The part of one tensor that lies in some range of the stream.
-struct Piece<'a> {
-    index: usize,
-    ty: &'a TensorType,
-    /// This rank's own data.
-    bytes: &'a [u8],
-    in_tensor: Range<usize>,
-    in_range: Range<usize>,
-}
-
-impl Stream {
-    fn new(tensors: Vec<Tensor>) -> Result<Self> {
-        let on_host = |tensor: Tensor| match tensor.memory.bytes() {
-            Some(_) => Ok(tensor),
-            None => {
-                let memory = Memory::uncharged(copy_of(&tensor.all_bytes()?)?);
-                Ok(Tensor { memory, ..tensor })
-            }
-        };
-        let tensors: Vec<_> = tensors.into_iter().map(on_host).collect::<Result<_>>()?;
-        let (mut starts, mut length) = (Vec::with_capacity(tensors.len()), 0);
-        for tensor in &tensors {
-            starts.push(length);
-            length += tensor.ty.byte_size().next_multiple_of(ALIGNMENT);
-        }
-        Ok(Self { tensors, starts, length })
-    }
-
-    fn pieces(&self, start: usize, length: usize) -> impl Iterator<Item = Piece<'_>> {
-        let first = self.starts.partition_point(|&at| at <= start).saturating_sub(1);
-        let end = start + length;
-        (first..self.tensors.len()).take_while(move |&index| self.starts[index] < end).filter_map(
-            move |index| {
-                let (tensor, at) = (&self.tensors[index], self.starts[index]);
-                let (from, to) = (start.max(at), end.min(at + tensor.ty.byte_size()));
-                (from < to).then(|| Piece {
-                    index,
-                    ty: &tensor.ty,
-                    bytes: &tensor.memory.bytes().expect("it is on the host")[from - at..to - at],
-                    in_tensor: from - at..to - at,
-                    in_range: from - start..to - start,
-                })
-            },
-        )
-    }
-
-    fn copy_to(&self, start: usize, target: &mut [u8]) {
-        for piece in self.pieces(start, target.len()) {
-            target[piece.in_range].copy_from_slice(piece.bytes);
-        }
-    }
 }
 
 pub(super) struct Exchange {
     method: Method,
     rank: usize,
     size: usize,
-    /// The bytes of the stream that go in one step.
+    /// The bytes of the stream that go in one step. Shares of it never split an element.
     chunk: usize,
     stream: Stream,
-    results: Vec<(TensorType, Block)>,
+    results: Results,
+}
+
+struct Results {
+    tensors: Vec<(TensorType, Block)>,
+    writing: Writing,
+}
+
+impl Results {
+    /// Where the result for a piece goes.
+    fn of(&mut self, piece: &Piece<'_>) -> &mut [u8] {
+        &mut self.tensors[piece.index].1[piece.in_tensor.clone()]
+    }
 }
 
 impl Exchange {
@@ -147,17 +94,21 @@ impl Exchange {
             let block = Block::new(ty.byte_size())?;
             Ok((ty, block))
         };
-        let results = tensors.iter().map(result).collect::<Result<_>>()?;
+        let results: Vec<_> = tensors.iter().map(result).collect::<Result<_>>()?;
+        let writing = match results.iter().map(|(_, block)| block.len()).sum() {
+            ..UNCACHED_FROM => Writing::Cached,
+            _ => Writing::Uncached,
+        };
+        let results = Results { tensors: results, writing };
         let stream = Stream::new(tensors)?;
-        let (mut chunk, small) = (capacity, stream.length * size <= REDUCED_WHOLE_UP_TO);
+        let mut chunk = capacity;
         let method = match operation {
             Operation::Broadcast { root } if root >= size => {
                 refuse!("the root must be a rank from 0 to {}, got: {root}", size - 1)
             }
             Operation::Broadcast { root } => Method::Broadcast { root },
             Operation::AllGather | Operation::Barrier => Method::Gather,
-            Operation::AllReduce(reduction) if small || size <= 2 => {
-                chunk = chunk.min(WHOLE_CHUNK);
+            Operation::AllReduce(reduction) if stream.length * size <= REDUCED_WHOLE_UP_TO => {
                 Method::ReduceWhole(Reducer::new(reduction, size)?)
             }
             Operation::AllReduce(reduction) => {
@@ -180,94 +131,65 @@ impl Exchange {
         chunks + usize::from(matches!(self.method, Method::ReduceShares(_)))
     }
 
-    /// Takes in what the ranks sent in a step. It may leave a share of the result in `own`, the
-    /// box for the next step.
-    pub fn receive<'a>(
-        &mut self,
-        step: usize,
-        boxes: impl Fn(usize) -> &'a [u8],
-        own: &mut [u8],
-    ) -> Result<()> {
+    /// Takes in what the ranks sent in a step.
+    pub fn receive(&mut self, step: usize, boxes: &mut Boxes<'_>) -> Result<()> {
         let Self { rank, size, chunk, ref stream, ref mut results, .. } = *self;
-        let (start, is_large) = (step * chunk, stream.length >= UNCACHED_FROM);
-        // This rank's own data, so many steps after a piece.
-        let later =
-            |piece: &Piece<'_>, steps: usize| piece.bytes.as_ptr().wrapping_add(steps * chunk);
-        let deliver = |source: &[u8], result: &mut [u8], wanted| match is_large {
-            true => uncached::copy(source, result, wanted),
-            false => result.copy_from_slice(source),
-        };
+        let (start, writing) = (step * chunk, results.writing);
         // A rank's own data is read from its tensor, which is nearer than its box.
         macro_rules! values {
-            ($piece:ident, $offset:expr) => {
+            ($piece:ident) => {
                 |from: usize| match from == rank {
                     true => $piece.bytes,
-                    false => &boxes(from)[$offset..][$piece.in_range.clone()],
+                    false => boxes.incoming(from, $piece.at(HEADER)),
                 }
             };
         }
         match &mut self.method {
             &mut Method::Broadcast { root } => {
                 for piece in stream.pieces(start, chunk) {
-                    let result = &mut results[piece.index].1[piece.in_tensor.clone()];
-                    result.copy_from_slice(values!(piece, 0)(root));
+                    copy(values!(piece)(root), results.of(&piece), writing);
                 }
             }
             Method::Gather => {
                 for piece in stream.pieces(start, chunk) {
-                    for (from, row) in
-                        results[piece.index].1.chunks_mut(piece.ty.byte_size()).enumerate()
-                    {
-                        row[piece.in_tensor.clone()].copy_from_slice(values!(piece, 0)(from));
+                    let rows = results.tensors[piece.index].1.chunks_mut(piece.ty.byte_size());
+                    for (from, row) in rows.enumerate() {
+                        copy(values!(piece)(from), &mut row[piece.in_tensor.clone()], writing);
                     }
                 }
             }
             Method::ReduceWhole(reducer) => {
                 for piece in stream.pieces(start, chunk) {
-                    let result = &mut results[piece.index].1[piece.in_tensor.clone()];
-                    match is_large {
-                        true => reducer.run_uncached(
-                            piece.ty.element(),
-                            values!(piece, 0),
-                            result,
-                            later(&piece, 1),
-                        ),
-                        false => reducer.run(piece.ty.element(), values!(piece, 0), result),
-                    }?;
+                    reducer.run(piece.ty.element(), values!(piece), results.of(&piece))?;
                 }
             }
             Method::ReduceShares(reducer) => {
                 let share = chunk / size;
-                for from in (0..size).filter(|&from| step > 0 && from != rank) {
-                    for piece in stream.pieces(start - chunk + from * share, share) {
-                        let result = &mut results[piece.index].1[piece.in_tensor.clone()];
-                        deliver(values!(piece, from * share)(from), result, later(&piece, 2));
-                    }
-                }
                 for piece in stream.pieces(start + rank * share, share) {
-                    let result = &mut results[piece.index].1[piece.in_tensor.clone()];
-                    let reduced = &mut own[rank * share..][piece.in_range.clone()];
-                    reducer.run(piece.ty.element(), values!(piece, rank * share), reduced)?;
-                    deliver(reduced, result, later(&piece, 1));
+                    let others = &mut boxes.incoming_mut(piece.at(HEADER + rank * share));
+                    let terms = Terms { rank, own: piece.bytes, others };
+                    reducer.run_in_place(piece.ty.element(), terms, results.of(&piece), writing)?;
                 }
             }
         }
-        uncached::settle();
         Ok(())
     }
 
-    /// Writes what this rank sends in a step.
-    pub fn send(&self, step: usize, own: &mut [u8]) {
-        let start = step * self.chunk;
+    /// Takes out any results that the others have left in this rank's box, and fills it for a step.
+    /// Past the end of the stream there is nothing to fill it with.
+    pub fn send(&mut self, step: usize, boxes: &mut Boxes<'_>) {
+        let Self { rank, size, chunk, ref stream, ref mut results, .. } = *self;
+        let (start, own) = (step * chunk, &mut boxes.outgoing()[HEADER..][..chunk]);
         match self.method {
-            Method::Broadcast { root } if root != self.rank => {}
+            Method::Broadcast { root } if root != rank => {}
             Method::ReduceShares(_) => {
-                let shares = own[..self.chunk].chunks_mut(self.chunk / self.size).enumerate();
-                for (to, share) in shares.filter(|(to, _)| *to != self.rank) {
-                    self.stream.copy_to(start + to * share.len(), share);
+                let shares = own.chunks_mut(chunk / size).enumerate();
+                for (to, share) in shares.filter(|(to, _)| *to != rank) {
+                    let next = start + to * share.len();
+                    refill(share, stream, next.checked_sub(2 * chunk), next, results);
                 }
             }
-            _ => self.stream.copy_to(start, &mut own[..self.chunk]),
+            _ => stream.copy_to(start, own, Writing::Uncached),
         }
     }
 
@@ -280,6 +202,27 @@ impl Exchange {
             true => Ok(Tensor { ty, place, committed, memory: Memory::heap(block, place) }),
             false => Tensor::from_bytes(ty, &block, place),
         };
-        self.results.into_iter().zip(self.stream.tensors).map(place).collect()
+        self.results.tensors.into_iter().zip(self.stream.tensors).map(place).collect()
     }
+}
+
+/// Empties a share of the results for the stream from `reduced` on, and fills it from `next` on.
+fn refill(
+    share: &mut [u8],
+    stream: &Stream,
+    reduced: Option<usize>,
+    next: usize,
+    results: &mut Results,
+) {
+    let (length, writing) = (share.len(), results.writing);
+    if let Some(reduced) = reduced {
+        if let (Some(old), Some(new)) = (stream.whole(reduced, length), stream.whole(next, length))
+        {
+            return replace(share, new.bytes, results.of(&old), writing);
+        }
+        for piece in stream.pieces(reduced, length) {
+            copy(&share[piece.at(0)], results.of(&piece), writing);
+        }
+    }
+    stream.copy_to(next, share, Writing::Cached);
 }

@@ -6,7 +6,7 @@
 mod collective;
 mod exchange;
 mod reduce;
-mod uncached;
+mod stream;
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};

@@ -1,6 +1,7 @@
 //! Combining the ranks' values, in the order of the ranks.
 
 use exla_graph::{Binary, ElementType, Op, TensorType};
+use exla_kernels::collective::{Terms, Writing, copy, sum_in_place};
 use exla_kernels::{Block, Input, Output};
 
 use crate::error::Result;
@@ -62,21 +63,33 @@ impl Reducer {
         Ok(Self { reduction, ranks, scratch: Block::new(3 * ROOM)? })
     }
 
-    /// Like [`Self::run`], for a result that is to [bypass the cache](super::uncached::copy).
-    pub fn run_uncached<'a>(
+    /// Like [`Self::run`], and also writes the result over the other ranks' terms.
+    pub fn run_in_place(
         &mut self,
         element: ElementType,
-        values: impl Fn(usize) -> &'a [u8],
+        mut terms: Terms<'_, '_>,
         out: &mut [u8],
-        wanted: *const u8,
+        writing: Writing,
     ) -> Result<()> {
-        let size = BLOCK * size_of::<f32>();
-        let mut buffer = Block::new(size)?;
-        for (out, start) in out.chunks_mut(size).zip((0..).step_by(size)) {
-            let part = &mut buffer[..out.len()];
-            self.run(element, |rank| &values(rank)[start..][..out.len()], part)?;
-            super::uncached::copy(part, out, wanted.wrapping_add(start));
+        let mean = self.reduction == Reduction::Mean;
+        if (mean || self.reduction == Reduction::Sum)
+            && sum_in_place(element, &mut terms, mean, out, writing)
+        {
+            return Ok(());
         }
+        let Terms { rank, own, others } = terms;
+        let mut buffer = Block::new(BLOCK * size_of::<f32>())?;
+        for start in (0..own.len()).step_by(buffer.len()) {
+            let range = start..own.len().min(start + buffer.len());
+            let values = |from: usize| match from == rank {
+                true => &own[range.clone()],
+                false => &others[from - usize::from(from > rank)][range.clone()],
+            };
+            let total = &mut buffer[..range.len()];
+            self.run(element, values, total)?;
+            others.iter_mut().for_each(|other| other[range.clone()].copy_from_slice(total));
+        }
+        copy(others.first().map_or(own, |other| other), out, writing);
         Ok(())
     }
 
