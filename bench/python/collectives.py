@@ -1,14 +1,17 @@
-"""Times gloo's all-reduce between as many Python processes as the first argument says."""
+"""Times gloo's collectives between as many Python processes as the first argument says."""
 
 import os
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 import wire
+
+Call = Callable[[torch.Tensor], torch.Tensor]
 
 
 class Rank:
@@ -19,16 +22,26 @@ class Rank:
         dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
         self.rank, self.size = rank, size
 
-    def time(self, elements: int, in_place: bool, count: int) -> float:
+    def collective(self, operation: str, data: torch.Tensor) -> tuple[Call, torch.Tensor | float]:
+        """A call that returns its result, and what that must be."""
+        if operation == "all_gather":
+            rows = torch.empty([self.size, len(data)])
+            ranks, parts = torch.arange(1.0, self.size + 1)[:, None], list(rows)
+            return lambda x: dist.all_gather(parts, x) or rows, ranks
+        if operation == "broadcast":
+            return lambda x: dist.broadcast(x, 0) or x, 1.0
+        return lambda x: dist.all_reduce(x) or x, self.size * (self.size + 1) / 2
+
+    def time(self, operation: str, elements: int, in_place: bool, count: int) -> float:
         values = torch.full([elements], self.rank + 1.0)
         total = values.clone()
-        dist.all_reduce(total)
-        assert (total == self.size * (self.size + 1) / 2).all()
+        call, expected = self.collective(operation, total)
+        assert (call(total) == expected).all()
         total.zero_()
         dist.barrier()
         start = time.perf_counter()
         for _ in range(count):
-            dist.all_reduce(total if in_place else values.clone())
+            call(total if in_place else values.clone())
         seconds = time.perf_counter() - start
         wire.settle()
         return seconds / count

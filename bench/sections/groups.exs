@@ -4,16 +4,23 @@ defmodule Bench.Groups do
   alias Bench.{Contest, Nodes, Options, Python, Report, Timing}
   alias EXLA.Group
 
-  @sizes [{"4 KiB", 2 ** 10, 100}, {"4 MiB", 2 ** 20, 10}, {"64 MiB", 2 ** 24, 2}]
+  # Each has its name, its operation, its elements of f32, and the calls in a turn.
+  @rows [
+    {"an all-reduce of 4 KiB", :all_reduce, 2 ** 10, 100},
+    {"an all-reduce of 4 MiB", :all_reduce, 2 ** 20, 10},
+    {"an all-reduce of 64 MiB", :all_reduce, 2 ** 24, 2},
+    {"a broadcast of 4 MiB", :broadcast, 2 ** 20, 10},
+    {"an all-gather of 4 MiB", :all_gather, 2 ** 20, 10}
+  ]
 
   @spec run() :: term
   def run do
     for ranks <- [2, 4] do
       rows =
-        for {label, elements, count} <- @sizes,
-            name = "an all-reduce of #{label} on #{ranks} nodes",
+        for {label, operation, elements, count} <- @rows,
+            name = "#{label} on #{ranks} nodes",
             Options.wanted?("groups: #{name}"),
-            do: {name, elements, count}
+            do: {name, operation, elements, count}
 
       if rows != [], do: with_ranks(ranks, &for(row <- rows, do: row(row, &1, &2)))
     end
@@ -31,34 +38,40 @@ defmodule Bench.Groups do
     end
   end
 
-  # Ours leaves its argument as it is. gloo overwrites it, which is the faster of its two rows.
-  defp row({name, elements, count}, nodes, python) do
+  # Ours leaves its argument as it is. gloo overwrites it, or a result that it is given.
+  defp row({name, operation, elements, count}, nodes, python) do
     ours = fn count ->
       group = [name: "bench/#{System.pid()}-#{System.unique_integer()}", size: length(nodes)]
-      time = &Peer.call(&1, __MODULE__, :time, [[rank: &2] ++ group, elements, count])
+      time = &Peer.call(&1, __MODULE__, :time, [[rank: &2] ++ group, operation, elements, count])
       tasks = Enum.with_index(nodes, &Task.async(fn -> time.(&1, &2) end))
       Enum.max(Task.await_many(tasks, :infinity))
     end
 
     peers =
       for {label, in_place?} <- [gloo: true, "gloo on a copy": false],
-          do: {label, &Python.ask(python, ["time", elements, in_place?, &1])}
+          in_place? or operation == :all_reduce,
+          do: {label, &Python.ask(python, ["time", operation, elements, in_place?, &1])}
 
     Contest.row("groups", name, fn name ->
-      Report.timed(name, Contest.measure([sum: ours], peers, count: count, rounds: 7), 0.25)
+      result = Contest.measure([{operation, ours}], peers, count: count, rounds: 7)
+      Report.timed(name, result, if(operation == :all_reduce, do: 0.25, else: 1.0))
     end)
   end
 
   @doc "Runs on each node."
-  @spec time(keyword, pos_integer, pos_integer) :: float
-  def time(options, elements, count) do
+  @spec time(keyword, atom, pos_integer, pos_integer) :: float
+  def time(options, operation, elements, count) do
     {name, options} = Keyword.pop!(options, :name)
     %{rank: rank, size: size} = group = Group.join(name, options)
     values = Nx.broadcast(Nx.tensor(rank + 1.0, backend: EXLA.Backend), {elements})
-    step = fn -> Group.all_reduce(group, values) end
-    1 = Nx.to_number(Nx.all(Nx.equal(step.(), size * (size + 1) / 2)))
+    step = fn -> apply(Group, operation, [group, values]) end
+    1 = Nx.to_number(Nx.all(Nx.equal(step.(), expected(operation, size))))
     Timing.time(step, 2)
     Group.barrier(group)
     Timing.time(step, count)
   end
+
+  defp expected(:all_reduce, size), do: size * (size + 1) / 2
+  defp expected(:broadcast, _size), do: 1
+  defp expected(:all_gather, size), do: Nx.add(Nx.iota({size, 1}), 1)
 end

@@ -226,3 +226,48 @@ fn refill(
     }
     stream.copy_to(next, share, Writing::Cached);
 }
+
+#[cfg(test)]
+mod tests {
+    use exla_graph::ElementType::F32;
+
+    use super::*;
+    use crate::device::{Client, Config, Platform, PluginSpec};
+
+    fn sum_of(counts: &[usize]) -> Exchange {
+        let plugin =
+            PluginSpec { path: "unused".into(), probe: "unused".into(), register: |_| Ok(()) };
+        let config = Config {
+            name: "host".into(),
+            label: Box::new(()),
+            platform: Platform::Host,
+            plugin,
+            options: vec![("cpu_device_count".into(), exla_pjrt::Value::Int(1))],
+            automatic_transfers: true,
+            defer_plugin: true,
+        };
+        let place = Client::open(config).unwrap().place(0).unwrap();
+        let tensor = |&count: &usize| {
+            let ty = TensorType::new(F32, [count]).unwrap();
+            Tensor::from_bytes(ty, &vec![0; 4 * count], place).unwrap()
+        };
+        let (tensors, geometry) =
+            (counts.iter().map(tensor).collect(), Geometry { size: 4, capacity: 1 << 20 });
+        Exchange::new(Operation::AllReduce(Reduction::Sum), tensors, 0, geometry).unwrap()
+    }
+
+    #[test]
+    fn a_small_reduction_takes_one_step_and_its_result_stays_in_the_cache() {
+        let exchange = sum_of(&[1024]);
+        assert_eq!((exchange.steps(), exchange.results.writing), (1, Writing::Cached));
+    }
+
+    #[test]
+    fn a_large_reduction_is_shared_and_only_a_share_across_tensors_takes_two_passes() {
+        let Exchange { method, chunk, stream, results, .. } = sum_of(&[600_000, 448_576]);
+        assert!(matches!((method, results.writing), (Method::ReduceShares(_), Writing::Uncached)));
+        let share = chunk / 4;
+        let divided = (0..16).filter(|index| stream.whole(index * share, share).is_none());
+        assert_eq!(divided.collect::<Vec<_>>(), [4 * 600_000 / share]);
+    }
+}
