@@ -111,7 +111,7 @@ defmodule EXLA.Client do
 
   @doc false
   @spec device_id!(t, term) :: non_neg_integer
-  def device_id!(client, nil), do: client.default_device_id
+  def device_id!(%{default_device_id: id}, nil), do: id
 
   def device_id!(%{device_count: count}, id) when is_integer(id) and id >= 0 and id < count,
     do: id

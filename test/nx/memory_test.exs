@@ -195,6 +195,39 @@ defmodule EXLA.MemoryTest do
     end
   end
 
+  describe "under that limit, a program with a constant of 64 MiB" do
+    defp with_room(mib, options) do
+      peer = start_node()
+
+      on peer, options: options do
+        run = fn c -> Nx.to_number(EXLA.jit(&Nx.sum(Nx.multiply(&1, c)), options).(2)) end
+        data = :binary.copy(<<1::32-native, 2::32-native>>, 8 * 1024 * 1024)
+        large = Nx.from_binary(data, :s32, backend: Nx.BinaryBackend)
+        small = Nx.tensor([1, 2], backend: Nx.BinaryBackend)
+        run.(small)
+      end
+
+      limit_memory(peer, mib * @mib)
+      peer
+    end
+
+    for {engine, room} <- [native: 40, xla: 400], engine in host_engines() do
+      test "is refused on #{engine} with #{room} MiB left, and the node lives" do
+        peer = with_room(unquote(room), engine: unquote(engine))
+        assert_error(:out_of_memory, ~r/cannot allocate/, fn -> on(peer, do: run.(large)) end)
+        assert on(peer, do: run.(small)) == 6
+      end
+    end
+
+    @tag :tmp_dir
+    test "runs without the disk cache if only that has no room", %{tmp_dir: directory} do
+      peer = with_room(640, engine: :native, cache: Path.join(directory, "cache"))
+      on(peer, do: Logger.configure(level: :error))
+      assert on(peer, do: run.(large)) == 6 * 8 * 1024 * 1024
+      assert File.ls!(directory) == ["cache"]
+    end
+  end
+
   @tag :tmp_dir
   test "until a plugin loads, the exit handlers of other libraries run", %{tmp_dir: directory} do
     # The dynamic loader logs its own exit handler, which was registered before any of ours.

@@ -97,6 +97,41 @@ defmodule EXLA.QueuesTest do
         do: assert(Enum.map(total.([[t([1, 2])], [t([3, 4])]]), &Nx.to_number/1) == [10, 10])
   end
 
+  @tag :xla
+  test "the lanes of a burst are closed, except while a tensor lies in one, and open again" do
+    peer = start_peer()
+
+    on peer do
+      threads = fn -> length(File.ls!("/proc/self/task")) end
+      pad = Signal.new({1})
+
+      meet = fn x, pad, all ->
+        arrived = Signal.signal(pad, [0], op: :add, after: x)
+        Nx.add(Signal.wait(pad, [0], value: all, compare: :at_least, after: arrived), 1)
+      end
+
+      # All of them run at once, so each needs a lane.
+      burst = fn count ->
+        all = hd(Signal.read(pad)) + count
+        run = &Task.async(fn -> EXLA.jit_apply(meet, [&1, pad, all], engine: :xla) end)
+        1..count |> Enum.map(run) |> Task.await_many(:infinity)
+      end
+
+      length(burst.(1))
+    end
+
+    before = on(peer, do: threads.())
+
+    for _ <- 1..2 do
+      assert on(peer, do: Enum.map(results = burst.(16), &Nx.to_number/1)) == Enum.to_list(2..17)
+      assert on(peer, do: threads.()) >= before + 30
+      on(peer, do: (results = Enum.take(results, -2)) && :ok)
+      on(peer, do: EXLA.Native.collect_garbage())
+      eventually(fn -> on(peer, do: threads.()) <= before + 12 end, 3000)
+      assert on(peer, do: Enum.map(results, &Nx.to_number/1)) == [16, 17]
+    end
+  end
+
   describe "a node's threads" do
     # Uses every kind of thread, and gives each one's name and affinity.
     defp threads_after_work(peer) do

@@ -65,6 +65,11 @@ impl Client {
         self.0.devices.len()
     }
 
+    /// Whether a clone, a device, a buffer or an executable would keep it open without this one.
+    pub fn is_shared(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
+    }
+
     pub(crate) fn api(&self) -> Api {
         self.0.plugin.api
     }

@@ -1,10 +1,13 @@
 //! Graphs, as `EXLA.Graph.Nodes` writes them.
 
+use std::sync::Arc;
+
 use exla_graph::{
     Attribute, CustomCall, ElementType, Graph, Node, Options, Precision, Region, Sharding,
     TensorType, packing,
 };
 use exla_runtime::error::{Result, refuse};
+use exla_runtime::memory::require_headroom;
 use rustler::{Binary, Term};
 
 use super::decode::{FromTerm, decode, each, expected, named, tagged};
@@ -42,12 +45,13 @@ impl<'a> FromTerm<'a> for Node {
             ("op", &[op, element]) => Self::Op(decode(op)?, decode(element)?),
             ("parameter", &[ty]) => Self::Parameter(decode(ty)?),
             ("constant", &[ty, data]) => {
-                let (ty, mut bytes): (TensorType, _) =
-                    (decode(ty)?, decode::<Binary<'_>>(data)?.to_vec());
+                let (ty, data): (TensorType, Binary<'_>) = (decode(ty)?, decode(data)?);
+                require_headroom(data.len())?;
+                let mut bytes = Arc::<[u8]>::from(data.as_slice());
                 if ty.element().is_packed() {
-                    packing::flip_order(ty.element(), &mut bytes);
+                    packing::flip_order(ty.element(), Arc::make_mut(&mut bytes));
                 }
-                Self::Constant(ty, bytes.into())
+                Self::Constant(ty, bytes)
             }
             ("if", &[then, otherwise]) => Self::If([decode(then)?, decode(otherwise)?]),
             ("while", &[condition, body]) => Self::While([decode(condition)?, decode(body)?]),

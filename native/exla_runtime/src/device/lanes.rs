@@ -10,16 +10,13 @@
 
 use std::time::{Duration, Instant};
 
-use exla_pjrt::{Client, Plugin, Value};
+use exla_pjrt::{Client, Plugin};
 use once_cell::sync::OnceCell;
 use parking_lot::{Condvar, Mutex};
 
-use crate::admission::MOST_CALLING;
+use super::lane_pool::LanePool;
 use crate::error::{Error, Result};
-use crate::os::environment;
 
-/// This leaves room for the programs that callbacks run.
-const MOST_LANES: usize = 4 * MOST_CALLING;
 /// The most programs that run on lanes because their devices are busy.
 const MOST_DIVERTED: usize = 4;
 /// How long to wait for a device first, since a lane needs a copy of the program.
@@ -39,10 +36,8 @@ pub enum Claim {
 }
 
 pub struct Lanes {
-    plugin: &'static Plugin,
+    pub pool: LanePool,
     quick: OnceCell<Client>,
-    /// Each lane, and whether it is taken.
-    all: Mutex<Vec<(Client, bool)>>,
     turns: Mutex<Turns>,
     changed: Condvar,
 }
@@ -58,11 +53,11 @@ struct Turns {
 }
 
 /// The right to run, until it is dropped.
-pub struct Seat<'a> {
+pub struct Seat {
     /// The client to run on, unless that is the main one.
     pub lane: Option<Client>,
     held: Held,
-    lanes: &'a Lanes,
+    lanes: &'static Lanes,
 }
 
 enum Held {
@@ -86,35 +81,21 @@ impl Turns {
 
 impl Lanes {
     pub fn new(plugin: &'static Plugin) -> Self {
-        let (all, turns, changed) = Default::default();
-        Self { plugin, quick: OnceCell::new(), all, turns, changed }
-    }
-
-    fn create(&self) -> Result<Client> {
-        let options = [("cpu_device_count".into(), Value::Int(1))];
-        Ok(environment::with_defaults(|| Client::new(self.plugin, &options))?)
+        let (quick, turns, changed) = Default::default();
+        Self { pool: LanePool::new(plugin), quick, turns, changed }
     }
 
     pub fn quick(&self) -> Result<&Client> {
-        self.quick.get_or_try_init(|| self.create())
-    }
-
-    /// The lane that is tried first, and so the one to compile for.
-    pub fn first(&self) -> Result<Client> {
-        let mut all = self.all.lock();
-        if all.is_empty() {
-            all.push((self.create()?, false));
-        }
-        Ok(all[0].0.clone())
+        self.quick.get_or_try_init(|| self.pool.create())
     }
 
     /// Waits for a turn, unless the run is abandoned meanwhile.
-    pub fn seat(&self, claim: Claim, is_abandoned: impl Fn() -> bool) -> Result<Seat<'_>> {
+    pub fn seat(&'static self, claim: Claim, is_abandoned: impl Fn() -> bool) -> Result<Seat> {
         let held =
             if claim == Claim::Lane { Held::Nothing } else { self.wait(claim, is_abandoned)? };
         let mut seat = Seat { lane: None, held, lanes: self };
         if !matches!(seat.held, Held::Main(_)) {
-            seat.lane = Some(self.take()?);
+            seat.lane = Some(self.pool.take()?);
         }
         Ok(seat)
     }
@@ -145,30 +126,12 @@ impl Lanes {
         self.changed.notify_all();
         outcome
     }
-
-    fn take(&self) -> Result<Client> {
-        let mut all = self.all.lock();
-        let index = all.iter().position(|(_, taken)| !taken).unwrap_or(all.len());
-        if index == MOST_LANES {
-            return Err(Error::Limit(format!(
-                "at most {MOST_LANES} of XLA's programs may be inside callbacks at once, nested ones included"
-            )));
-        }
-        if index == all.len() {
-            all.push((self.create()?, false));
-        }
-        all[index].1 = true;
-        Ok(all[index].0.clone())
-    }
 }
 
-impl Drop for Seat<'_> {
+impl Drop for Seat {
     fn drop(&mut self) {
         if let Some(lane) = &self.lane {
-            let mut all = self.lanes.all.lock();
-            all.iter_mut()
-                .filter(|(client, _)| client == lane)
-                .for_each(|(_, taken)| *taken = false);
+            self.lanes.pool.give_back(lane);
         }
         let mut turns = self.lanes.turns.lock();
         match self.held {

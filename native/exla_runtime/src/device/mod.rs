@@ -2,12 +2,14 @@
 
 mod client;
 mod cuda;
+mod lane_pool;
 mod lanes;
 mod plugin;
 mod queue;
 mod tuning;
 
 pub use self::client::{Client, Config, Destination, Place, Platform, Xla};
+pub(crate) use self::lane_pool::Copies;
 pub(crate) use self::lanes::Claim;
 pub use self::plugin::PluginSpec;
 pub(crate) use self::queue::Ticket;

@@ -7,4 +7,4 @@ mod tensor;
 
 pub use self::on_device::can_view;
 pub use self::storage::{Memory, Owner, Storage};
-pub use self::tensor::{HostBytes, Tensor, copy_of};
+pub use self::tensor::{HostBytes, Tensor, copy_of, require_headroom};

@@ -37,6 +37,13 @@ impl std::ops::Deref for HostBytes<'_> {
     }
 }
 
+/// Goes before allocations that would abort if they failed.
+pub fn require_headroom(bytes: usize) -> Result<()> {
+    Ok(exla_kernels::has_headroom(bytes)
+        .then_some(())
+        .ok_or(exla_kernels::Error::OutOfMemory(bytes))?)
+}
+
 pub fn copy_of(bytes: &[u8]) -> Result<Block> {
     let mut block = Block::new(bytes.len())?;
     copy_bytes(bytes, &mut block);

@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use exla_graph::TensorType;
-use exla_kernels::{Reservation, has_headroom, thread_count};
+use exla_kernels::{Reservation, thread_count};
 
 use super::callback::{self, Run};
 use super::engine::{Choice, Engine};
@@ -14,7 +14,7 @@ use super::xla::XlaProgram;
 use crate::admission::Line;
 use crate::device::{Client, Place};
 use crate::error::{Error, Result, refuse};
-use crate::memory::Tensor;
+use crate::memory::{Tensor, require_headroom};
 use crate::sharing::state;
 
 enum Code {
@@ -203,8 +203,8 @@ impl Program {
         // XLA allocates for itself, so our limits are applied before it starts.
         let needed = scratch + results - aliased;
         let _reserved = on_host.then(|| Reservation::new(needed)).transpose()?;
-        if on_host && !has_headroom(needed) {
-            return Err(exla_kernels::Error::OutOfMemory(needed).into());
+        if on_host {
+            require_headroom(needed)?;
         }
         let temporaries = Temporaries::new(place, run);
         temporaries.change(scratch as isize);

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use super::compiled::Program;
 use super::dump::{self, Dump};
 use super::engine::{Choice, Engine};
-use super::source::Source;
+use super::source::{Source, Stage};
 use crate::device::Client;
 use crate::error::Result;
 
@@ -33,6 +33,10 @@ pub fn load_or_compile(
     location: &Location,
 ) -> Result<(Program, Outcome)> {
     let choice = Choice::new(client, &source, engine)?;
+    if let Err(error) = source.check_room(Stage::Dumping) {
+        let outcome = Outcome::NotSaved(format!("for a program with large constants: {error}"));
+        return Ok((Program::build(client, source, choice)?, outcome));
+    }
     let wanted = Dump::of_source(&source, client, choice.engine)?;
     let key = wanted.key();
     let candidates = match location {

@@ -7,6 +7,7 @@ use exla_graph::{Interface, Module, Node, Options, TensorType, guards, stablehlo
 use exla_host::fusions::stopping;
 
 use crate::error::Result;
+use crate::memory::require_headroom;
 
 /// The most work for XLA to do on a scheduler. It is slower than the kernels on some ops.
 const SHORT_PROGRAM: u64 = 1 << 17;
@@ -18,6 +19,25 @@ pub enum Aliasing {
     Donate,
     /// They are slots, and the results must end up in them.
     Fill,
+}
+
+/// Work that copies a program's constants with allocations that cannot fail softly, XLA's among them.
+#[derive(Clone, Copy)]
+pub(super) enum Stage {
+    /// Printing it as text, and compiling that.
+    Compiling,
+    /// All that goes into writing or reading a dump, or a file of the cache.
+    Dumping,
+}
+
+impl Stage {
+    /// The most bytes that it was seen to take for each byte of constants, with some to spare.
+    fn copies(self) -> usize {
+        match self {
+            Self::Compiling => 8,
+            Self::Dumping => 16,
+        }
+    }
 }
 
 #[expect(clippy::large_enum_variant, reason = "a source is made once, and lives behind an `Arc`")]
@@ -70,6 +90,7 @@ impl Source {
     }
 
     pub fn parse(text: &[u8]) -> Result<Self> {
+        require_headroom(2 * text.len())?;
         let signature = exla_graph::parse_signature(text)?;
         Ok(Self {
             form: Form::Text(signature.text),
@@ -99,6 +120,24 @@ impl Source {
         }
     }
 
+    /// Fails where a limit on the address space would end the node during this stage.
+    pub(super) fn check_room(&self, stage: Stage) -> Result<()> {
+        // Text has two digits for each byte, or for each element that is smaller.
+        let printed = |node: &Node| match node {
+            Node::Constant(ty, bytes) if bytes.len() == ty.byte_size() => {
+                bytes.len().max(ty.count())
+            }
+            _ => 0,
+        };
+        let constants = match &self.form {
+            Form::Text(text) => text.len() / 2,
+            Form::Graph { module, .. } => {
+                module.graph.entries().iter().map(|entry| printed(&entry.node)).sum()
+            }
+        };
+        require_headroom(stage.copies() * constants)
+    }
+
     /// A log for the passes to write in.
     pub(super) fn log(&self) -> Log {
         match &self.form {
@@ -109,6 +148,7 @@ impl Source {
 
     /// StableHLO that suits any plugin. It is printed on demand, since it is larger than the graph.
     pub fn text(&self) -> Result<Cow<'_, str>> {
+        self.check_room(Stage::Compiling)?;
         self.text_to_compile(false, &mut self.log())
     }
 

@@ -1,15 +1,14 @@
 //! Programs that XLA has compiled.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use exla_graph::rewrite::Log;
 use exla_graph::{KERNEL_TARGET, TensorType};
 use exla_pjrt::{Buffer, CompileOptions, Device, Executable, Launch, probe};
-use parking_lot::Mutex;
 
 use super::callback::Run;
-use super::source::{Aliasing, Source};
-use crate::device::{Claim, Client, Place, Platform, TUNING, Ticket};
+use super::source::{Aliasing, Source, Stage};
+use crate::device::{Claim, Client, Copies, Place, Platform, TUNING, Ticket};
 use crate::error::{Error, Result, refuse};
 use crate::memory::{Memory, Tensor};
 use crate::queues::reap;
@@ -23,8 +22,7 @@ pub struct XlaProgram {
     /// since XLA leaves the machine code out of a loaded executable. For code that could not be
     /// autotuned it is empty, so that whoever loads the program compiles it afresh.
     stored_code: Option<Vec<u8>>,
-    /// The same code, loaded on other lanes.
-    copies: Mutex<Vec<Arc<Executable>>>,
+    copies: OnceLock<Arc<Copies>>,
 }
 
 /// The PJRT client to compile for.
@@ -32,7 +30,7 @@ fn home(source: &Source, client: &Client) -> Result<exla_pjrt::Client> {
     let xla = client.xla()?;
     match client.is_host() {
         true if source.short => xla.lanes.quick().cloned(),
-        true if source.ordered => xla.lanes.first(),
+        true if source.ordered => xla.lanes.pool.first(),
         _ => Ok(xla.main.clone()),
     }
 }
@@ -40,6 +38,7 @@ fn home(source: &Source, client: &Client) -> Result<exla_pjrt::Client> {
 impl XlaProgram {
     pub fn compile(client: &'static Client, source: Arc<Source>, log: &mut Log) -> Result<Self> {
         let (home, plugin) = (home(&source, client)?, &client.config.plugin);
+        source.check_room(Stage::Compiling)?;
         let text =
             source.text_to_compile(client.is_host() && home.plugin().takes_handlers(), log)?;
         if home.plugin().is_for_gpus() && text.contains(&format!("\"{KERNEL_TARGET}\"")) {
@@ -68,7 +67,7 @@ impl XlaProgram {
         };
         let executable = home.compile(&text, &options)?.into();
         drop(text);
-        Ok(Self { client, source, executable, stored_code, copies: Mutex::default() })
+        Ok(Self { client, source, executable, stored_code, copies: OnceLock::new() })
     }
 
     /// # Safety
@@ -77,7 +76,7 @@ impl XlaProgram {
         // SAFETY: the caller's promise.
         let executable = unsafe { home(&source, client)?.deserialize(code) }?.into();
         let stored_code = Some(code.into());
-        Ok(Self { client, source, executable, stored_code, copies: Mutex::default() })
+        Ok(Self { client, source, executable, stored_code, copies: OnceLock::new() })
     }
 
     pub fn serialize(&self) -> Result<Vec<u8>> {
@@ -97,10 +96,12 @@ impl XlaProgram {
         if self.executable.client() == lane {
             return Ok(self.executable.clone());
         }
-        let mut copies = self.copies.lock();
+        let pool = &self.client.xla()?.lanes.pool;
+        let mut copies = self.copies.get_or_init(|| pool.new_copies()).lock();
         if let Some(copy) = copies.iter().find(|copy| copy.client() == lane) {
             return Ok(copy.clone());
         }
+        self.source.check_room(Stage::Compiling)?;
         // SAFETY: the code comes straight from the same plugin.
         copies.push(unsafe { lane.deserialize(&self.serialize()?) }?.into());
         Ok(copies[copies.len() - 1].clone())

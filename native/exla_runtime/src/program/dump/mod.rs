@@ -11,9 +11,10 @@ use sha2::{Digest, Sha256};
 use self::format::{Body, Parameter};
 use super::compiled::Program;
 use super::engine::{Choice, Engine};
-use super::source::{Form, Source};
+use super::source::{Form, Source, Stage};
 use crate::device::Client;
 use crate::error::{Error, Result};
+use crate::memory::require_headroom;
 
 pub struct Dump {
     /// The program itself, with no identity and no code.
@@ -51,6 +52,7 @@ pub fn load(client: &'static Client, bytes: &[u8]) -> Result<(Program, bool)> {
 impl Dump {
     /// A dump that has no code yet.
     pub(super) fn of_source(source: &Source, client: &Client, engine: Engine) -> Result<Self> {
+        source.check_room(Stage::Dumping)?;
         let describe = |ty: &TensorType| Parameter {
             element: ty.element().name().into(),
             dims: ty.dims().iter().map(|&dim| dim as u64).collect(),
@@ -75,6 +77,8 @@ impl Dump {
     }
 
     pub(super) fn decode(bytes: &[u8]) -> Result<Self> {
+        // Its fields are copied out, and then the text and the code once more.
+        require_headroom(4 * bytes.len())?;
         let (mut portable, parameters) = format::open(bytes).map_err(Error::InvalidDump)?;
         let identity = std::mem::take(&mut portable.identity);
         let code = std::mem::take(&mut portable.code);
