@@ -1,5 +1,5 @@
 defmodule Embeddings.Files do
-  @moduledoc "Gets sentence-transformers/all-MiniLM-L6-v2 (Apache-2.0), and reads its weights."
+  @moduledoc "Gets sentence-transformers/all-MiniLM-L6-v2 (Apache-2.0)."
 
   @compile {:no_warn_undefined, :httpc}
 
@@ -33,23 +33,6 @@ defmodule Embeddings.Files do
       {:ok, :saved_to_file} -> File.rename!(partial, Path.join(folder, name))
       {:ok, {{_, status, _}, _, _}} -> raise "cannot download #{url}: status #{status}"
       {:error, reason} -> raise "cannot download #{url}: #{inspect(reason)}"
-    end
-  end
-
-  @doc "The f32 tensors of the safetensors file, by name."
-  @spec weights(Path.t()) :: %{String.t() => Nx.Tensor.t()}
-  def weights(folder) do
-    <<size::64-little, header::binary-size(size), data::binary>> =
-      File.read!(Path.join(folder, "model.safetensors"))
-
-    for {name, %{"dtype" => "F32", "shape" => shape, "data_offsets" => [from, to]}} <-
-          JSON.decode!(header),
-        into: %{} do
-      {name,
-       data
-       |> binary_part(from, to - from)
-       |> Nx.from_binary(:f32, backend: Nx.BinaryBackend)
-       |> Nx.reshape(List.to_tuple(shape))}
     end
   end
 end

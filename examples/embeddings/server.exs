@@ -1,9 +1,9 @@
-for file <- ~w(files tokenizer model), do: Code.require_file("#{file}.exs", __DIR__)
+for file <- ~w(tokenizer model), do: Code.require_file("#{file}.exs", __DIR__)
 
 defmodule Embeddings.Server do
   @moduledoc "One node's serving, on weights that all nodes share."
 
-  alias Embeddings.{Files, Model, Tokenizer}
+  alias Embeddings.{Model, Tokenizer}
 
   @batch 4
   @tokens 64
@@ -40,7 +40,7 @@ defmodule Embeddings.Server do
 
   defp load(folder) do
     Process.put(:weights, :loaded)
-    Files.weights(folder)
+    EXLA.Shared.map_safetensors(folder)
   end
 
   @doc "Asks any node for the cosine of two texts."
