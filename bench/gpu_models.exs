@@ -31,24 +31,44 @@ options = Bench.Client.jit_options(Bench.Client.chosen(if gpu?, do: :cuda, else:
 size = if gpu? and not Options.on?(:small), do: :full, else: :small
 models = Enum.filter(Bench.Architectures.Catalogue.all(size), &Options.wanted?(&1.name))
 
-# The peers compile side by side, which would take too long in turn. They have all finished before
-# we compile, since XLA's autotuning needs an idle GPU.
+each = fn contests, fun ->
+  for one <- contests, result = Table.attempt(one.model.name, fn -> fun.(one) end), do: result
+end
+
+compile = fn contest ->
+  try do
+    {:ok, Contest.compile(contest, options)}
+  catch
+    kind, reason -> {kind, reason, __STACKTRACE__}
+  end
+end
+
+compiled = fn %{task: task} ->
+  case Task.await(task, :infinity) do
+    {:ok, contest} -> contest
+    {kind, reason, stacktrace} -> :erlang.raise(kind, reason, stacktrace)
+  end
+end
+
+# Each side compiles its models side by side, which would take too long in turn. The peers have all
+# finished before we start, since XLA's autotuning needs an idle GPU.
 misses =
   for group <- Enum.chunk_every(models, System.schedulers_online()) do
     Files.with_scratch(fn folder ->
       started = Enum.map(group, &Contest.start(&1, folder))
 
-      prepared =
-        for one <- started, do: Table.attempt(one.model.name, fn -> Contest.await(one) end)
+      misses =
+        started
+        |> each.(&Contest.await/1)
+        |> Enum.map(&%{model: &1.model, task: Task.async(fn -> compile.(&1) end)})
+        |> each.(compiled)
+        |> each.(&Report.print(Contest.run(&1), size == :full))
 
-      for one when one != nil <- prepared do
-        Table.attempt(one.model.name, fn ->
-          Report.print(Contest.run(one, options), size == :full)
-        end)
-      end
+      Enum.each(started, &Contest.stop/1)
+      misses
     end)
   end
 
 Table.finish()
-misses = for miss when miss != nil <- List.flatten(misses), do: miss
+misses = List.flatten(misses)
 misses == [] || Mix.raise("These were missed: #{Enum.join(misses, "; ")}")

@@ -4,8 +4,14 @@ defmodule Bench.GpuModels.Contest do
   alias Bench.Architectures.{Catalogue, Program}
   alias Bench.{Client, Files, Python, Timing}
 
-  @typedoc "`peer` is PyTorch's answer, once it has come."
-  @type t :: %{model: Catalogue.model(), folder: Path.t(), python: port, peer: map | nil}
+  @typedoc "`await/1` adds PyTorch's answer as `peer`, and `compile/2` adds our side as `ours`."
+  @type t :: %{
+          model: Catalogue.model(),
+          folder: Path.t(),
+          python: port,
+          peer: map | nil,
+          ours: %{info: Program.info(), compiled: function, parts: keyword(list)} | nil
+        }
 
   @typedoc "`times` has our seconds and PyTorch's, for each part of the work."
   @type result :: %{
@@ -23,20 +29,15 @@ defmodule Bench.GpuModels.Contest do
     described = Map.merge(model, %{inputs: inputs, learning_rate: Program.learning_rate()})
     python = Python.start(["gpu_models"])
     Python.tell(python, ["prepare", described, folder])
-    %{model: model, folder: folder, python: python, peer: nil}
+    %{model: model, folder: folder, python: python, peer: nil, ours: nil}
   end
 
   @spec await(t) :: t
-  def await(contest) do
-    %{contest | peer: Python.await(contest.python, "prepare")}
-  rescue
-    error ->
-      Python.stop(contest.python)
-      reraise error, __STACKTRACE__
-  end
+  def await(contest), do: %{contest | peer: Python.await(contest.python, "prepare")}
 
-  @spec run(t, keyword) :: result
-  def run(%{model: model, peer: peer} = contest, options) do
+  @doc "Loads the weights and compiles our program. Any process may call it."
+  @spec compile(t, keyword) :: t
+  def compile(%{model: model, peer: peer} = contest, options) do
     info = load(model, contest.folder, model.type)
     to_device = &Nx.backend_copy(&1, {EXLA.Backend, client: options[:client]})
 
@@ -49,9 +50,6 @@ defmodule Bench.GpuModels.Contest do
     # Like Bumblebee's servings, this compiles ahead, so that a call need not look its program up.
     compiled = EXLA.compile(fun, Enum.map(arguments, &Nx.to_template/1), options)
     arguments = Enum.map(arguments, to_device)
-    error = error(contest, info, apply(compiled, arguments))
-    ours = fn arguments -> &Timing.time(fn -> wait(apply(compiled, arguments)) end, &1) end
-    theirs = fn part -> &Python.ask(contest.python, ["time", part, &1]) end
 
     parts =
       if model.task == :generate,
@@ -61,17 +59,26 @@ defmodule Bench.GpuModels.Contest do
         ],
         else: [whole: arguments]
 
+    wait(apply(compiled, arguments))
+    %{contest | ours: %{info: info, compiled: compiled, parts: parts}}
+  end
+
+  @spec run(t) :: result
+  def run(%{model: model, ours: %{info: info, compiled: compiled, parts: parts}} = contest) do
+    error = error(contest, info, apply(compiled, parts[:whole]))
     if parts[:start], do: ran_no_round!(apply(compiled, parts[:start]))
+    ours = fn arguments -> Timing.local(fn -> wait(apply(compiled, arguments)) end) end
+    theirs = fn part -> &Python.ask(contest.python, ["time", part, &1]) end
 
     contenders =
       Enum.flat_map(parts, fn {part, given} -> [{part, ours.(given)}, {part, theirs.(part)}] end)
 
     times = Keyword.values(Timing.measure(contenders, rounds: 7))
-    %{model: model, peer: peer, error: error, times: split(model, times)}
-  after
-    Python.stop(contest.python)
-    EXLA.Native.collect_garbage()
+    %{model: model, peer: contest.peer, error: error, times: split(model, times)}
   end
+
+  @spec stop(t) :: term
+  def stop(contest), do: Python.stop(contest.python)
 
   # Bumblebee does not read every key under the name that transformers now saves it by.
   defp load(model, folder, type) do

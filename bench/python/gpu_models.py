@@ -4,10 +4,9 @@ The reference is PyTorch in full f32. How far PyTorch itself is from that, in th
 what error rounding explains.
 """
 
-import contextlib
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import random_models
 import torch
@@ -23,18 +22,6 @@ def compiler(fun: Callable) -> Callable:
     """On a CPU, which only tries this script, the function is traced but no code is generated."""
     options = {"mode": "reduce-overhead"} if DEVICE == "cuda" else {"backend": "aot_eager"}
     return torch.compile(fun, fullgraph=True, dynamic=False, **options)
-
-
-def allow_tf32(allowed: bool) -> None:
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed
-
-
-@contextlib.contextmanager
-def full_precision() -> Iterator[None]:
-    """At other times f32 products may use TF32, as ours do by default."""
-    allow_tf32(False)
-    yield
-    allow_tf32(True)
 
 
 def error(actual: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
@@ -59,7 +46,8 @@ class Peer:
         self.inputs = random_models.for_torch(drawn, dtype)
         self.exact_inputs = random_models.for_torch(drawn, torch.float32)
 
-        allow_tf32(True)
+        # In f32 both sides compute with f32's accuracy.
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
         torch.backends.cudnn.benchmark = True
         answer = getattr(self, described["task"])(described, folder)
         files = wire.write([value.cpu() for value in drawn.values()], f"{folder}/input")
@@ -88,8 +76,7 @@ class Peer:
         return self.predict("logits", folder)
 
     def predict(self, output: str, folder: str) -> dict:
-        with full_precision():
-            expected = self.exact(**self.exact_inputs)[output]
+        expected = self.exact(**self.exact_inputs)[output]
         compiled = compiler(lambda inputs: self.model(**inputs)[output])
         return {
             "expected": wire.write([expected.cpu()], f"{folder}/expected")[0],
@@ -109,8 +96,7 @@ class Peer:
         def changes(after: list[torch.Tensor]) -> list[torch.Tensor]:
             return [a.float() - b for a, b in zip(after, self.exact.parameters(), strict=True)]
 
-        with full_precision():
-            expected = changes(step(self.exact, loss))
+        expected = changes(step(self.exact, loss))
         compiled = compiler(loss)
         answer = {
             "rounding": error(changes(step(self.model, loss)), expected),
@@ -139,8 +125,7 @@ class Peer:
         return {"rounding": rounding, "error": self.regret(tokens[0].tolist())}
 
     def exact_logits(self, tokens: torch.Tensor) -> torch.Tensor:
-        with full_precision():
-            return logits_before(self.exact, self.exact_inputs, tokens)
+        return logits_before(self.exact, self.exact_inputs, tokens)
 
     def regret(self, chosen: list[int]) -> float:
         """How far below the best logit a chosen token's is at worst, in deviations of the logits.
