@@ -53,7 +53,7 @@ defmodule Bench.Handover do
     compiled = EXLA.jit(if rank == 0, do: &produce/3, else: &consume/3)
     step = fn -> compiled.(ref, pad, ones) end
     true = Nx.to_number(step.()) == 2 * Nx.size(@frame) ** rank
-    Timing.time(step, count)
+    time(step, count)
   end
 
   defnp produce(slot, pad, ones) do
@@ -74,7 +74,13 @@ defmodule Bench.Handover do
     step = fn -> compiled.(group, ones) end
     1 = Nx.to_number(Nx.all(Nx.equal(step.(), 2)))
     Group.barrier(group)
-    Timing.time(step, count)
+    time(step, count)
+  end
+
+  # A GPU queues the calls, so the last result is waited for.
+  defp time(step, count) do
+    wait = &EXLA.DeviceBuffer.read(&1.data.buffer, count: 0)
+    Timing.time(fn -> wait.(Enum.reduce(1..count, nil, fn _, _ -> step.() end)) end, 1) / count
   end
 
   defp ones(shape), do: Nx.add(Nx.broadcast(Nx.tensor(0.0, backend: EXLA.Backend), shape), 1)

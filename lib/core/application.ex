@@ -14,6 +14,7 @@ defmodule EXLA.Application do
     children = [
       EXLA.Cache,
       EXLA.CodeVersion,
+      EXLA.QueuedRuns,
       EXLA.Subscriptions,
       {Registry, keys: :unique, name: EXLA.Followers},
       {Task, &load_compiler/0}

@@ -2,7 +2,7 @@ defmodule EXLA.Run do
   @moduledoc false
   # One run of a program, from the side of the process that waits for it and serves its callbacks.
 
-  alias EXLA.{Client, Native, NIF, Telemetry, Waiting}
+  alias EXLA.{Client, Native, NIF, QueuedRuns, Telemetry, Waiting}
 
   defstruct [:client, :name, :callback, :profile, fill?: false, deadline: :infinity]
 
@@ -69,7 +69,9 @@ defmodule EXLA.Run do
   defp attempt(run, program, start) do
     tag = make_ref()
     host = run.callback && Client.place(:host, nil)
-    circumstances = {Process.get(__MODULE__, false), run.profile != nil, host}
+
+    circumstances =
+      {Process.get(__MODULE__, false), run.profile != nil, run.deadline != :infinity, host}
 
     with false <- Waiting.left(run.deadline) == 0 and timed_out(),
          began = System.monotonic_time(),
@@ -77,6 +79,7 @@ defmodule EXLA.Run do
       metadata = announce(run, handle, tag, began)
       outcome = await(run, handle, tag, nil)
       report = report(handle)
+      if report.queued?, do: QueuedRuns.adopt(handle)
       conclude(outcome, report, metadata, began)
       Native.relieve_pressure()
 
@@ -147,13 +150,14 @@ defmodule EXLA.Run do
   end
 
   defp report(handle) do
-    {{engine, device_id, effects?}, {queue_time, run_time, peak_bytes}} =
+    {{engine, device_id, effects?, queued?}, {queue_time, run_time, peak_bytes}} =
       Native.unwrap!(NIF.run_report(handle))
 
     %{
       engine: engine,
       device_id: device_id,
       effects?: effects?,
+      queued?: queued?,
       queue_time: System.convert_time_unit(queue_time, :nanosecond, :native),
       run_time: System.convert_time_unit(run_time, :nanosecond, :native),
       peak_bytes: peak_bytes

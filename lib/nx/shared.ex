@@ -359,7 +359,8 @@ defmodule EXLA.Shared do
         Typespec.tensor({:u, 64}, {})
       )
 
-    %Ref{handle: Tensors.from_buffer(handle), typespec: Tensors.typespec(slot)}
+    on_gpu? = EXLA.Client.fetch!(slot.data.buffer.client_name).platform == :cuda
+    %Ref{handle: Tensors.from_buffer(handle), typespec: Tensors.typespec(slot), on_gpu?: on_gpu?}
   end
 
   @doc """

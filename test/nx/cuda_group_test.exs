@@ -84,6 +84,38 @@ defmodule EXLA.CudaGroupTest do
     end
   end
 
+  test "an eager call on tensors of a GPU stays there too" do
+    peers = join([Cuda.double_peer(), Cuda.double_peer()])
+
+    total = fn peer ->
+      on peer do
+        {sum, mean} = {Group.all_reduce(group, {Nx.iota({5000}), 1}), &Nx.to_number(Nx.mean(&1))}
+
+        {mean.(elem(sum, 0)), mean.(elem(sum, 1)),
+         mean.(Group.all_gather(group, Nx.iota({5000})))}
+      end
+    end
+
+    assert each(peers, total) == List.duplicate({4999.0, 2.0, 2499.5}, 2)
+    for peer <- peers, do: assert(Cuda.largest_host_copy(peer) < 100)
+  end
+
+  @tag gpu_stage: :sharing
+  test "ranks that are processes of one node share a GPU" do
+    sums =
+      on Cuda.with_nx(Cuda.gpu_peer()), name: unique_name() do
+        rank = fn rank ->
+          group = Group.join(name, rank: rank, size: 2, timeout: 30_000)
+          sums = for n <- 1..3, do: Nx.to_list(Group.all_reduce(group, Nx.add(Nx.iota({2}), n)))
+          Group.barrier(group) && sums
+        end
+
+        Task.await_many(for(n <- 0..1, do: Task.async(fn -> rank.(n) end)), :infinity)
+      end
+
+    assert sums == List.duplicate([[2, 4], [4, 6], [6, 8]], 2)
+  end
+
   test "ranks that cannot reach each other's GPUs go through the host, to the same bits" do
     for {double, options} <- [
           {[visible: "1"], []},

@@ -10,7 +10,7 @@ defmodule EXLA.Defn.Effect do
 
   defstruct [:kind]
 
-  @type t :: %__MODULE__{kind: :store | :load | tuple}
+  @type t :: %__MODULE__{kind: tuple}
 
   @spec signal(Nx.Tensor.t(), Signal.t(), list, atom | tuple, atom | tuple, timeout) ::
           Nx.Tensor.t()
@@ -31,7 +31,7 @@ defmodule EXLA.Defn.Effect do
   end
 
   @spec store(Ref.t(), Nx.Tensor.t()) :: Nx.Tensor.t()
-  def store(%Ref{handle: handle, typespec: typespec}, tensor) do
+  def store(%Ref{handle: handle, typespec: typespec, on_gpu?: on_gpu?}, tensor) do
     if Tensors.typespec(tensor) != typespec do
       raise ArgumentError,
             "cannot store #{inspect(Tensors.template(tensor))} in a slot of #{inspect(typespec)}"
@@ -39,17 +39,17 @@ defmodule EXLA.Defn.Effect do
 
     through(
       tensor,
-      &Nx.block(%__MODULE__{kind: :store}, [handle, &1], &1, fn _, _, x -> x end)
+      &Nx.block(%__MODULE__{kind: {:store, on_gpu?}}, [handle, &1], &1, fn _, _, x -> x end)
     )
   end
 
   @spec load(Ref.t(), Nx.Tensor.t()) :: Nx.Tensor.t()
-  def load(%Ref{handle: handle, typespec: %{type: type, shape: shape}}, earlier) do
+  def load(%Ref{handle: handle, typespec: %{type: type, shape: shape}} = ref, earlier) do
     # The result must come from the handle, or Nx would take it for a constant.
     placeholder = fn _, handle, _ -> handle |> Nx.as_type(type) |> Nx.broadcast(shape) end
 
     Nx.block(
-      %__MODULE__{kind: :load},
+      %__MODULE__{kind: {:load, ref.on_gpu?}},
       [handle, Nx.devectorize(earlier)],
       Nx.template(shape, type),
       placeholder

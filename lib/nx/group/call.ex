@@ -30,7 +30,14 @@ defmodule EXLA.Group.Call do
     tensors = Enum.map(Composite.flatten_list([container]), &Nx.to_tensor/1)
     sent = Enum.map(tensors, &to_send(&1, operation))
     traced? = Enum.any?(sent, &is_struct(&1.data, Expr))
-    received = if traced?, do: trace(sent, call), else: exchange(sent, call)
+
+    received =
+      cond do
+        traced? -> trace(sent, call)
+        options = operation != :barrier && common_gpu(sent) -> on_gpu(sent, call, options)
+        true -> exchange(sent, call)
+      end
+
     results = Enum.zip_with(received, tensors, &from_received(&1, &2, operation))
 
     {container, []} =
@@ -97,6 +104,24 @@ defmodule EXLA.Group.Call do
     |> List.to_tuple()
     |> Nx.runtime_call({inputs, name}, [effect: effect, call: call], &__MODULE__.callback/2)
     |> Tuple.to_list()
+  end
+
+  # Tensors of other backends follow, as they do in any op.
+  defp common_gpu(tensors) do
+    places =
+      for %{data: %EXLA.Backend{buffer: x}} <- tensors,
+          do: Map.take(x, [:client_name, :device_id])
+
+    with [%{client_name: client, device_id: device_id}] <- Enum.uniq(places),
+         %{platform: :cuda} <- Client.fetch!(client),
+         do: [client: client, device_id: device_id],
+         else: (_ -> nil)
+  end
+
+  # Only a program can reduce on a GPU.
+  defp on_gpu(tensors, call, options) do
+    program = &List.to_tuple(trace(Tuple.to_list(&1), call))
+    Tuple.to_list(EXLA.Backend.Jit.run(program, tensors, options))
   end
 
   @spec callback(tuple, keyword) :: tuple

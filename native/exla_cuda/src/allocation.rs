@@ -39,6 +39,8 @@ pub struct Allocation {
     pub key: Key,
     origin: Origin,
     memory: Memory,
+    /// The ordinals of the other GPUs that have been given access.
+    peers: Mutex<Vec<i32>>,
 }
 
 enum Origin {
@@ -85,7 +87,8 @@ impl Allocation {
             Memory::Ipc(memory) => (memory.gpu, memory.address, memory.size),
         };
         TOTAL.fetch_add(size, Relaxed);
-        let allocation = Arc::new(Self { gpu, address, size, key, origin, memory });
+        let allocation =
+            Arc::new(Self { gpu, address, size, key, origin, memory, peers: Mutex::default() });
         if matches!(allocation.origin, Origin::Imported(None)) {
             return allocation;
         }
@@ -137,14 +140,23 @@ impl Allocation {
 
     /// Lets a GPU use the memory, by peer access if it is on another.
     pub fn allow(&self, user: &Gpu) -> Result<()> {
+        if self.is_allowed(user) {
+            return Ok(());
+        }
         user.check_reaches(self.gpu)?;
         match (&self.memory, &self.origin) {
-            _ if user == self.gpu => Ok(()),
             (Memory::Virtual(memory), _) => memory.allow(user),
             (Memory::Ipc(memory), Origin::Own(_)) => memory.allow(user),
             // Opening it has given access.
             (Memory::Ipc(_), Origin::Imported(_)) => Ok(()),
-        }
+        }?;
+        self.peers.lock().push(user.ordinal);
+        Ok(())
+    }
+
+    /// It does not call the driver.
+    pub fn is_allowed(&self, user: &Gpu) -> bool {
+        user == self.gpu || self.peers.lock().contains(&user.ordinal)
     }
 
     fn descriptor_of(ticket: Ticket) -> Option<OwnedFd> {

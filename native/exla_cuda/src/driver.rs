@@ -48,7 +48,7 @@ macro_rules! bindings {
     )*};
 }
 
-bindings!(()(A)(A B)(A B C)(A B C D)(A B C D E));
+bindings!(()(A)(A B)(A B C)(A B C D)(A B C D E)(A B C D E F G H I J K));
 
 /// The driver's function of that name. The driver is loaded on first use.
 ///

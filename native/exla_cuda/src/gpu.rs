@@ -5,6 +5,7 @@ use cudarc::driver::sys::CUpointer_attribute::*;
 use cudarc::driver::sys::{CUcontext, CUdevice, CUmemorytype, CUresult, CUuuid};
 use once_cell::sync::OnceCell;
 
+use crate::request::Kernels;
 use crate::{Address, Error, Result};
 
 /// One of the GPUs that this process can see.
@@ -18,6 +19,7 @@ pub struct Gpu {
     device: CUdevice,
     /// The primary context, which XLA uses too. It takes memory, so it is made when first needed.
     context: OnceCell<usize>,
+    kernels: OnceCell<Option<Kernels>>,
 }
 
 /// Keeps a context current on this thread, and then puts back the one before.
@@ -49,7 +51,8 @@ impl Gpu {
             let has_descriptors = has(CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED)
                 && has(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED);
             let uuid = uuid.bytes.map(|byte| byte.to_ne_bytes()[0]);
-            Ok(Self { ordinal, uuid, has_descriptors, device, context: OnceCell::new() })
+            let (context, kernels) = Default::default();
+            Ok(Self { ordinal, uuid, has_descriptors, device, context, kernels })
         }
     }
 
@@ -110,6 +113,20 @@ impl Gpu {
         let _current = self.enter()?;
         // SAFETY: it has no arguments.
         unsafe { cuda!(cuCtxSynchronize()) }
+    }
+
+    /// Whether its streams can [ask](crate::Stream::ask) the host. The first call finds out, and may
+    /// wait for all work on the GPU.
+    pub fn takes_requests(&self) -> bool {
+        self.kernels.get_or_init(|| Kernels::load(self).ok().flatten()).is_some()
+    }
+
+    pub(crate) fn kernels(&self) -> Option<Kernels> {
+        *self.kernels.get()?
+    }
+
+    pub(crate) fn has_context(&self, context: CUcontext) -> bool {
+        self.context.get() == Some(&context.addr())
     }
 
     pub(crate) fn context(&self) -> Result<CUcontext> {

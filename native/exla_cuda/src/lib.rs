@@ -7,6 +7,7 @@ mod error;
 mod gpu;
 mod ipc_memory;
 mod pinned;
+mod request;
 mod stream;
 mod virtual_memory;
 
@@ -14,6 +15,7 @@ pub use allocation::{Allocation, Format, Purpose};
 pub use driver::version as driver_version;
 pub use error::Error;
 pub use gpu::Gpu;
+pub use request::Request;
 pub use stream::Stream;
 
 /// An address on a GPU.

@@ -1,4 +1,4 @@
-use cudarc::driver::sys::{CUstream, CUstream_flags};
+use cudarc::driver::sys::{CUcontext, CUstream, CUstream_flags};
 
 use crate::gpu::Current;
 use crate::{Address, Gpu, Result, pinned};
@@ -6,7 +6,8 @@ use crate::{Address, Gpu, Result, pinned};
 /// A queue of work on a GPU. Each copy follows what is queued, and all but [`Self::queue_copy`] are
 /// done when they return.
 pub struct Stream {
-    raw: CUstream,
+    pub(crate) raw: CUstream,
+    context: CUcontext,
     owned: bool,
     _current: Current,
 }
@@ -19,7 +20,7 @@ impl Stream {
         // SAFETY: the arguments are plain values and outputs.
         let raw =
             unsafe { cuda_get!(cuStreamCreate(CUstream_flags::CU_STREAM_NON_BLOCKING as u32)) }?;
-        Ok(Self { raw, owned: true, _current })
+        Ok(Self { raw, context: gpu.context()?, owned: true, _current })
     }
 
     /// # Safety
@@ -29,8 +30,13 @@ impl Stream {
         // SAFETY: the caller's promise. A stream's context outlives it.
         unsafe {
             cuda!(cuStreamGetCtx(raw, &raw mut context))?;
-            Ok(Self { raw, owned: false, _current: Current::push(context)? })
+            Ok(Self { raw, context, owned: false, _current: Current::push(context)? })
         }
+    }
+
+    /// Its GPU, unless it belongs to a context that is not the primary one.
+    pub fn gpu(&self) -> Option<&'static Gpu> {
+        Gpu::all().ok()?.iter().find(|gpu| gpu.has_context(self.context))
     }
 
     /// Copies from the GPU. The driver checks the range.

@@ -11,6 +11,8 @@ pub const EFFECT_TARGET: &str = "exla_ordered";
 /// With this attribute, an [`IndexFault`](crate::IndexFault) follows the id. If it tells of one, the
 /// effect must not happen.
 pub const CHECKED_ATTRIBUTE: &str = "checked";
+/// With this attribute, the handler may queue the effect on a GPU's stream and return.
+pub const QUEUED_ATTRIBUTE: &str = "queued";
 
 named_enum! {
     /// What a signal waits for.
@@ -33,9 +35,9 @@ pub enum Effect {
     /// a tensor to pass on.
     Signal { condition: Condition, change: Change, timeout_ms: Option<u64> },
     /// Operands: the slot's id, and the tensor to store and pass on.
-    Store,
+    Store { on_gpu: bool },
     /// Operands: the slot's id, and a tensor that must be computed first.
-    Load,
+    Load { on_gpu: bool },
     /// Operands: the group's name as `u8`s, and this rank's tensors. A barrier passes those on.
     Collective(Collective),
 }
@@ -46,8 +48,8 @@ impl Effect {
             Self::Call { .. } => "call",
             Self::Observe { .. } => "observe",
             Self::Signal { .. } => "signal",
-            Self::Store => "store",
-            Self::Load => "load",
+            Self::Store { .. } => "store",
+            Self::Load { .. } => "load",
             Self::Collective(Collective { operation, .. }) => match operation {
                 Operation::AllReduce(_) => "all_reduce",
                 Operation::Broadcast { .. } => "broadcast",
@@ -63,7 +65,9 @@ impl Effect {
         match self {
             Self::Call { .. } | Self::Observe { .. } => false,
             // The host finds the pad, slot or group.
-            Self::Signal { .. } | Self::Store | Self::Load | Self::Collective(_) => false,
+            Self::Signal { .. } | Self::Store { .. } | Self::Load { .. } | Self::Collective(_) => {
+                false
+            }
         }
     }
 
@@ -82,7 +86,9 @@ impl Effect {
                 ("change", change.name().into()),
                 timeout(timeout_ms),
             ]),
-            Self::Store | Self::Load => {}
+            Self::Store { on_gpu } | Self::Load { on_gpu } => {
+                fields.extend(on_gpu.then(|| ("memory", "gpu".into())))
+            }
             Self::Collective(Collective {
                 operation,
                 phase,
@@ -127,6 +133,7 @@ impl Effect {
                 timeout_ms: timeout()?,
             }))
         };
+        let on_gpu = text("memory") == Ok("gpu");
         Ok(match text("action")? {
             "call" => Self::Call { callback: number("index")? },
             "observe" => Self::Observe {
@@ -138,8 +145,8 @@ impl Effect {
                 change: Change::from_name(text("change")?).ok_or("change")?,
                 timeout_ms: timeout()?,
             },
-            "store" => Self::Store,
-            "load" => Self::Load,
+            "store" => Self::Store { on_gpu },
+            "load" => Self::Load { on_gpu },
             "all_reduce" => {
                 let reduction = Reduction::from_name(text("op")?).ok_or("op")?;
                 return collective(Operation::AllReduce(reduction));
@@ -171,7 +178,8 @@ mod tests {
     #[test]
     fn an_effect_is_read_back_from_its_attributes() {
         let observe = Effect::Observe { callback: 1, shown: 2 };
-        for effect in [Effect::Call { callback: 3 }, observe, WAIT, Effect::Store, Effect::Load] {
+        let (store, load) = (Effect::Store { on_gpu: true }, Effect::Load { on_gpu: false });
+        for effect in [Effect::Call { callback: 3 }, observe, WAIT, store, load] {
             assert_eq!(parse(&effect.attributes()), Ok(effect));
         }
     }

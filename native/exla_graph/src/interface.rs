@@ -21,6 +21,8 @@ pub struct Options {
     /// Whether large `f32` matmuls run on tensor cores, with each factor split into three of `bf16`.
     /// The target decides this.
     pub split_matmuls: bool,
+    /// Whether effects are queued on a GPU's stream. The target decides this.
+    pub queue_effects: bool,
     /// Whether an index out of range is an error. StableHLO then returns an
     /// [`IndexFault`](crate::IndexFault) last.
     pub check_indices: bool,
@@ -34,6 +36,7 @@ impl Default for Options {
             sharding: None,
             target: Target::Host,
             split_matmuls: false,
+            queue_effects: false,
             check_indices: false,
         }
     }

@@ -43,6 +43,7 @@ mod needs;
 mod op;
 pub mod packing;
 pub mod passes;
+mod queueing;
 pub mod rewrite;
 pub mod scopes;
 mod sharding;
@@ -54,7 +55,7 @@ mod trial;
 mod work;
 
 pub use blocks::BlockFormat;
-pub use effect::{CHECKED_ATTRIBUTE, Change, Condition, EFFECT_TARGET, Effect};
+pub use effect::{CHECKED_ATTRIBUTE, Change, Condition, EFFECT_TARGET, Effect, QUEUED_ATTRIBUTE};
 pub use element_type::{Class, ElementType};
 pub use encoding::{Encoding, Step, is_weight_type};
 pub use error::{Error, Result};

@@ -9,7 +9,7 @@ use crate::passes::lower::{
 use crate::passes::{decompose, encoded, guards, recognise, simplify};
 use crate::rewrite::{self, Log};
 use crate::trial::SPLIT_MATMUL;
-use crate::{Module, Options, Precision, Result, Trial, cuda_graphs, stablehlo};
+use crate::{Module, Options, Precision, Result, Trial, cuda_graphs, queueing, stablehlo};
 
 /// Switching this off leaves out what only a real GPU can run, and puts plain ops in the place of
 /// cuDNN's call. Any plugin can then run the rest of what a GPU gets.
@@ -76,12 +76,14 @@ impl Target {
 
     /// Optimizes, guards and prints a program.
     pub fn lower(self, module: &Module, options: &Options, log: &mut Log) -> Result<Lowered> {
+        let queue_effects = self == Self::Cuda && queueing::queues_effects(module)?;
         // XLA can split neither a custom call over devices, nor an axis that a pass has regrouped.
         let optimized =
             options.sharding.is_none().then(|| self.optimize(module, log)).transpose()?;
         let module = optimized.as_ref().unwrap_or(module);
         let module = guards::apply(module, self, log)?;
-        let (mut xla_options, mut trials, mut options) = (Vec::new(), Vec::new(), options.clone());
+        let (mut xla_options, mut trials, mut options) =
+            (Vec::new(), Vec::new(), Options { queue_effects, ..options.clone() });
         if self == Self::Cuda && log.allows(GPU_LIBRARIES) {
             // For a matmul of one row, this pass writes out a product as large as the weights.
             let pass = XlaValue::String("dot-strength-reduction".into());

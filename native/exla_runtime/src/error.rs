@@ -35,6 +35,11 @@ pub enum Error {
     OutOfStep(Label),
     #[error("the run was stopped, since nobody waits for it any more")]
     Abandoned,
+    #[error("a wait was stopped, since the process that made the call has died")]
+    Orphaned,
+    /// The failure of a queued effect, which every result that depends on it shares.
+    #[error("{0}")]
+    Queued(std::sync::Arc<Error>),
     #[error("{0}")]
     Limit(String),
     #[error("the plugin is for CUDA {needed}, but the NVIDIA driver supports only CUDA {}.{}. Upgrade the driver, or build with XLA_TARGET=cuda{}", driver.0, driver.1, driver.0.max(12))]
@@ -115,7 +120,10 @@ impl Error {
         match self {
             Self::StalePointer | Self::Ipc(Ipc::Missing(_)) => "stale_pointer",
             Self::InvalidDump(_) => "invalid_dump",
-            Self::Timeout { .. } | Self::LateRanks { .. } | Self::Abandoned => "timeout",
+            Self::Timeout { .. } | Self::LateRanks { .. } | Self::Abandoned | Self::Orphaned => {
+                "timeout"
+            }
+            Self::Queued(error) => error.reason(),
             Self::PeerDown { .. } | Self::OutOfStep(_) => "peer_down",
             Self::NeedsXla(_) => "plugin",
             Self::Limit(_) => "limit",

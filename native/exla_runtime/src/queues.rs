@@ -30,6 +30,8 @@ pub static RUN: Pool = Pool::new("exla_run", |threads| 16 + 2 * threads);
 pub static PROGRAMS: Pool = Pool::new("exla_program", |threads| 64 + 4 * threads);
 /// Admitted programs that call back. They may wait for each other, so each gets a thread at once.
 pub static CALLING: Pool = Pool::new("exla_calling", |_| UNLIMITED);
+/// Serving the effects that are queued on GPUs.
+pub static RELAY: Pool = Pool::new("exla_relay", |_| 1);
 /// Freeing what is slow to free.
 pub static REAP: Pool = Pool::new("exla_reap", |_| 1);
 

@@ -7,7 +7,7 @@ use crate::passes::counting::counter;
 use crate::scopes::{Scopes, is_inlined};
 use crate::{
     Attribute, CHECKED_ATTRIBUTE, Domain, EFFECT_TARGET, Graph, IndexChecks, KERNEL_TARGET,
-    KernelCall, Node, Op, Region, Target, TensorType, ValueId,
+    KernelCall, Node, Op, QUEUED_ATTRIBUTE, Region, Target, TensorType, ValueId,
 };
 
 pub struct Walker<'a> {
@@ -119,6 +119,9 @@ impl<'a> Walker<'a> {
                 if let Some(fault) = &self.fault {
                     attributes.push((CHECKED_ATTRIBUTE.into(), Attribute::String(b"true".into())));
                     operands.insert(0, fault.clone());
+                }
+                if self.writer.queue_effects {
+                    attributes.push((QUEUED_ATTRIBUTE.into(), Attribute::String(b"true".into())));
                 }
                 self.call(EFFECT_TARGET, &attributes, self.token.clone(), &operands, types)
             }

@@ -74,18 +74,20 @@ pub struct Writer {
     pub precision: Precision,
     pub target: Target,
     pub split_matmuls: bool,
+    pub queue_effects: bool,
     /// The types for which the text calls an identity function.
     pub identities: Vec<String>,
     next_id: usize,
 }
 
 impl Writer {
-    pub fn new(&Options { precision, target, split_matmuls, .. }: &Options) -> Self {
+    pub fn new(&Options { precision, target, split_matmuls, queue_effects, .. }: &Options) -> Self {
         Self {
             text: String::new(),
             precision,
             target,
             split_matmuls,
+            queue_effects,
             identities: Vec::new(),
             next_id: 0,
         }

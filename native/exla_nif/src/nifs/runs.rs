@@ -1,12 +1,13 @@
 //! Running programs: at once if they are short, or else on our threads, for a process that waits.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use exla_runtime::admission::Waiter;
 use exla_runtime::device::Place;
 use exla_runtime::error::{Error, Result, catching, refuse};
-use exla_runtime::memory::Tensor;
+use exla_runtime::memory::{Tensor, on_unreported_failure};
 use exla_runtime::program::callback::{Caller, Run};
 use exla_runtime::program::eager::preferred_place;
 use exla_runtime::program::{Aliasing, Engine, Program};
@@ -50,7 +51,9 @@ struct RunRef {
 
 impl Resource for RunRef {
     fn down(&self) {
-        self.run.abandon();
+        if !self.run.is_detached() {
+            self.run.abandon();
+        }
     }
 }
 
@@ -83,14 +86,14 @@ where
     }
 }
 
-/// `{nested?, profile?, host}`. A program on an accelerator gives its callbacks tensors at `host`.
-type Circumstances = (bool, bool, Option<Place>);
+/// `{nested?, profile?, deadline?, host}`. A program on an accelerator gives its callbacks tensors at `host`.
+type Circumstances = (bool, bool, bool, Option<Place>);
 
 /// Puts a run of the calling process in line. Its messages will carry `tag`.
 fn start<T: IntoTerm>(
     tag: Term<'_>,
     (program, place): (&Program, Place),
-    (nested, profiled, host): Circumstances,
+    (nested, profiled, has_deadline, host): Circumstances,
     work: impl FnOnce(&Arc<Run>) -> Result<T> + Send + 'static,
 ) -> Result<Plain<Handle<RunRef>>> {
     let listener = Listener(Arc::new(Mutex::new(Some(Mailbox::new(tag)))));
@@ -98,6 +101,7 @@ fn start<T: IntoTerm>(
         listener.clone(),
         host.filter(|_| !place.client.has_host_memory()).unwrap_or(place),
     );
+    run.is_awaited.store(has_deadline, Relaxed);
     run.account.lock().profile = profiled.then(Default::default);
     let handle = Handle::new(RunRef {
         run,
@@ -240,13 +244,28 @@ nifs! {
         handle.run.abandon()
     }
 
-    /// Gives `{{engine, device, effects?}, {queue_time, run_time, peak_bytes}}`, in nanoseconds so far.
+    /// Lets a run with queued effects go on after its process has ended, until `owner` is abandoned.
+    fn run_detach<'a>(handle: Handle<RunRef>, owner: u64) {
+        handle.run.detach(owner)
+    }
+
+    fn run_abandon_all<'a>(owner: u64) {
+        Run::abandon_all_of(owner)
+    }
+
+    /// Sends the calling process `{tag, message}` for each failed run whose results nobody read.
+    fn run_watch_failures<'a>(tag: Term<'a>) {
+        let mailbox = Mailbox::new(tag);
+        on_unreported_failure(move |error| mailbox.send(|env| error.to_string().encode(env)))
+    }
+
+    /// Gives `{{engine, device, effects?, queued?}, {queue_time, run_time, peak_bytes}}`, in nanoseconds so far.
     fn run_report<'a>(handle: Handle<RunRef>) {
         let account = handle.run.account.lock();
         let ended = handle.ended.lock().unwrap_or_else(Instant::now);
         let started = account.started.unwrap_or(ended);
         let costs = (nanoseconds(started - handle.queued), nanoseconds(ended - started), account.peak_bytes);
-        Plain(((engine_name(handle.engine), handle.device, handle.has_effects), costs))
+        Plain(((engine_name(handle.engine), handle.device, handle.has_effects, handle.run.outlasts_call()), costs))
     }
 
     /// Gives each step as `{name, calls, time, bytes_in, bytes_out}`, and each call as

@@ -95,8 +95,8 @@ impl<'a> FromTerm<'a> for Effect {
                 change: named(change, "a signal's change", Change::from_name)?,
                 timeout_ms: decode(timeout)?,
             },
-            ("store", []) => Self::Store,
-            ("load", []) => Self::Load,
+            ("store", &[on_gpu]) => Self::Store { on_gpu: decode(on_gpu)? },
+            ("load", &[on_gpu]) => Self::Load { on_gpu: decode(on_gpu)? },
             ("collective", &[operation, rank, size, structure, timeout]) => {
                 Self::Collective(Collective {
                     operation: decode(operation)?,

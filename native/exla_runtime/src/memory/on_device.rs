@@ -9,6 +9,7 @@ use exla_pjrt::{Buffer, Device};
 use parking_lot::Mutex;
 use quick_cache::sync::Cache;
 
+use super::outcome::Dependencies;
 use crate::error::Result;
 
 const CACHED_SCALARS: usize = 1024;
@@ -22,6 +23,7 @@ pub struct OnDevice {
     pub allocation: Option<Arc<Allocation>>,
     /// If that allocation is a slot, the segment that describes it to other processes.
     pub slot: Option<Arc<Segment>>,
+    pub dependencies: Dependencies,
 }
 
 /// PJRT takes a view to have a byte for each sub-byte integer.
@@ -31,7 +33,8 @@ pub fn can_view(ty: &TensorType) -> bool {
 
 impl OnDevice {
     pub fn new(buffer: Buffer, allocation: Option<Arc<Allocation>>) -> Box<Self> {
-        Box::new(Self { retyped: Mutex::new(None), buffer: buffer.into(), allocation, slot: None })
+        let (retyped, slot, dependencies) = Default::default();
+        Box::new(Self { retyped, buffer: buffer.into(), allocation, slot, dependencies })
     }
 
     /// The data as a buffer of type `ty`. The caller must hold `self` while that is in use.

@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 
 use super::encoded::Encoded;
 use super::on_device::{OnDevice, upload};
+use super::outcome::{Dependencies, Outcome};
 use super::repeated;
 use crate::device::Place;
 use crate::error::Result;
@@ -119,6 +120,19 @@ impl Memory {
         Ok(unsafe { Self::new(storage, address, size, Some(place)) })
     }
 
+    /// A result on an accelerator, which is void if any of `dependencies` fails.
+    pub fn dependent(
+        buffer: exla_pjrt::Buffer,
+        place: Place,
+        dependencies: Dependencies,
+    ) -> Arc<Self> {
+        let size = buffer.tensor_type().byte_size();
+        let mut data = OnDevice::new(buffer, None);
+        data.dependencies = dependencies;
+        // SAFETY: there is no host address.
+        unsafe { Self::new(Storage::Device(data), std::ptr::null(), size, Some(place)) }
+    }
+
     /// A device's memory behind a view, which is not ours to count or to donate.
     pub fn device_view(view: exla_pjrt::Buffer, allocation: Option<Arc<Allocation>>) -> Arc<Self> {
         let size = view.tensor_type().byte_size();
@@ -212,6 +226,23 @@ impl Memory {
     #[inline]
     pub fn device_buffer(&self) -> Option<&exla_pjrt::Buffer> {
         if let Storage::Device(data) = self.storage() { Some(&data.buffer) } else { None }
+    }
+
+    /// The runs with queued effects that the data comes from.
+    pub fn outcomes(&self) -> &[Arc<Outcome>] {
+        if let Storage::Device(data) = self.storage() { data.dependencies.outcomes() } else { &[] }
+    }
+
+    /// Waits for those runs, and fails if one has. It must come before any use of the data, other than
+    /// by a run whose results depend on them in turn.
+    pub fn settle(&self) -> Result<()> {
+        match self.storage() {
+            Storage::Device(data) if !self.outcomes().is_empty() => {
+                data.buffer.wait()?;
+                data.dependencies.check()
+            }
+            _ => Ok(()),
+        }
     }
 
     pub fn allocation(&self) -> Option<&Arc<Allocation>> {

@@ -121,6 +121,7 @@ impl Tensor {
             let memory = self.memory.write_out()?.unwrap_or(&self.memory);
             return Ok(HostBytes::Borrowed(&memory.bytes().expect("it is host memory")[range]));
         };
+        self.memory.settle()?;
         let mut block = Block::new(range.len())?;
         buffer.copy_to_bytes(range.start, &mut block)?;
         Ok(HostBytes::Fetched(block))
@@ -175,6 +176,7 @@ impl Tensor {
         match self.memory.device_buffer() {
             _ if self.copies_as_view(place) => Ok(self.clone()),
             Some(buffer) if !place.client.has_host_memory() => {
+                self.memory.settle()?;
                 let copy = buffer.copy_to(&place.pjrt()?)?;
                 // The source may change as soon as this returns, so the copy must have been made.
                 if !self.memory.is_immutable() {

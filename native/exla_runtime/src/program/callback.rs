@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering};
-use std::sync::{Arc, LazyLock, Weak};
+use std::sync::{Arc, LazyLock, OnceLock, Weak};
 use std::time::Instant;
 
 use exla_graph::passes::stopping;
@@ -12,7 +12,8 @@ use parking_lot::{Condvar, Mutex};
 
 use crate::device::Place;
 use crate::error::{Error, Result};
-use crate::memory::{Memory, Tensor, copy_of};
+use crate::memory::{Dependencies, Memory, Outcome, Tensor, copy_of};
+use crate::sharing::state::State;
 
 /// Whoever started a run.
 pub trait Caller: Send + Sync {
@@ -32,6 +33,16 @@ pub struct Run {
     answered: Condvar,
     /// Why a handler failed, which XLA would reduce to text.
     pub(super) failure: Mutex<Option<Error>>,
+    /// How its queued effects went.
+    pub(super) outcome: Arc<Outcome>,
+    /// Set if the call returns while effects are queued. It has `outcome`, and those of the arguments.
+    pub(super) dependencies: OnceLock<Dependencies>,
+    /// The pads and slots that queued effects use.
+    states: Mutex<Vec<Arc<State>>>,
+    /// Whether the caller must see its end, as one with a deadline must.
+    pub is_awaited: AtomicBool,
+    /// Who made the call, once that has returned.
+    owner: OnceLock<u64>,
     /// The results of an all-reduce that went through the host, between its two phases.
     pub(super) reduced: Mutex<Option<Vec<Tensor>>>,
     /// The table that XLA's loops watch.
@@ -58,6 +69,31 @@ pub(super) fn open_table(place: Place) -> Result<Tensor> {
 
 static RUNS: LazyLock<Mutex<HashMap<u64, Weak<Run>>>> = LazyLock::new(Mutex::default);
 
+/// A second id of a run, which its handlers find it by on an accelerator. These ids are used again
+/// and again, so that the device already has each as a scalar.
+pub(super) struct Token {
+    pub id: u64,
+    run: Arc<Run>,
+}
+
+impl Token {
+    pub fn new(run: &Arc<Run>) -> Self {
+        let mut runs = RUNS.lock();
+        let id = (0..=u64::MAX).rev().find(|id| !runs.contains_key(id)).expect("few are taken");
+        runs.insert(id, Arc::downgrade(run));
+        Self { id, run: run.clone() }
+    }
+}
+
+impl Drop for Token {
+    /// The device has finished the run.
+    fn drop(&mut self) {
+        RUNS.lock().remove(&self.id);
+        self.run.states.lock().clear();
+        self.run.outcome.end();
+    }
+}
+
 impl Run {
     pub fn new(caller: impl Caller + 'static, place: Place) -> Arc<Self> {
         static NEXT: AtomicU64 = AtomicU64::new(1);
@@ -69,6 +105,11 @@ impl Run {
             answer: None.into(),
             answered: Condvar::new(),
             failure: None.into(),
+            outcome: Arc::default(),
+            dependencies: OnceLock::new(),
+            states: Mutex::default(),
+            is_awaited: false.into(),
+            owner: OnceLock::new(),
             reduced: None.into(),
             table: None.into(),
             account: Mutex::default(),
@@ -79,6 +120,38 @@ impl Run {
 
     pub(super) fn find(id: u64) -> Option<Arc<Self>> {
         RUNS.lock().get(&id)?.upgrade()
+    }
+
+    /// Finds pads or a slot, and keeps them for as long as the run lasts.
+    pub(super) fn held_state(&self, id: u64) -> Option<Arc<State>> {
+        let mut held = self.states.lock();
+        let known = held.iter().find(|state| state.id == id).cloned();
+        known.or_else(|| State::find(id).inspect(|state| held.push(state.clone())))
+    }
+
+    /// Whether the call has returned with effects queued.
+    pub fn outlasts_call(&self) -> bool {
+        self.dependencies.get().is_some()
+    }
+
+    /// From now on only [`Self::abandon_all_of`] stops it.
+    pub fn detach(&self, owner: u64) {
+        let _ = self.owner.set(owner);
+    }
+
+    pub fn is_detached(&self) -> bool {
+        self.owner.get().is_some()
+    }
+
+    pub fn abandon_all_of(owner: u64) {
+        let runs: Vec<_> = RUNS.lock().values().cloned().collect();
+        let live = runs.iter().filter_map(Weak::upgrade);
+        live.filter(|run| run.owner.get() == Some(&owner)).for_each(|run| run.abandon());
+    }
+
+    /// Whether a queued effect of this run has failed, or of one that its arguments come from.
+    pub(super) fn has_failed(&self) -> bool {
+        self.outcome.has_failed() || self.dependencies.get().is_some_and(Dependencies::has_failed)
     }
 
     /// Has the caller run callback number `index`, and blocks until it answers or is gone.
@@ -136,7 +209,11 @@ impl Run {
     /// Fails if the run is abandoned.
     #[inline]
     pub fn check(&self) -> Result<()> {
-        if self.is_abandoned() { Err(Error::Abandoned) } else { Ok(()) }
+        match self.is_abandoned() {
+            true if self.is_detached() => Err(Error::Orphaned),
+            true => Err(Error::Abandoned),
+            false => Ok(()),
+        }
     }
 
     #[inline]

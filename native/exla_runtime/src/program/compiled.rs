@@ -198,7 +198,7 @@ impl Program {
             Code::Native(program) => {
                 program.run(place, arguments, (&self.source.aliases, aliasing), run)
             }
-            Code::Xla(program) => program.run(place, arguments, aliasing, run.map(|run| &**run)),
+            Code::Xla(program) => program.run(place, arguments, aliasing, run),
         }
     }
 

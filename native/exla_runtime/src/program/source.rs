@@ -89,7 +89,7 @@ impl Source {
             && stopping::is_needed(&module)?;
         options.check_indices = options.check_indices && IndexChecks::find(&module)?.any();
         let (aliases, checked) = (options.aliases.clone(), options.check_indices);
-        let needs = Needs::of_graph(&module, options.target);
+        let needs = Needs::of_graph(&module, options.target)?;
         let form = Form::Graph { module, options, disabled_rules };
         Ok(Self {
             form,

@@ -23,6 +23,7 @@ pub type StreamHandle = isize;
 /// data, and this call does not.
 pub fn export(mut tensor: Tensor, stream: Option<StreamHandle>) -> Result<usize> {
     tensor.write_out()?;
+    tensor.memory.settle()?;
     let (address, device) = match (tensor.memory.device_buffer(), tensor.place.gpu()) {
         (None, _) => (tensor.memory.host_address(), Device::Host),
         (Some(buffer), Some(gpu)) if can_view(&tensor.ty) => {

@@ -88,6 +88,7 @@ fn slot_view(allocation: Arc<Allocation>, segment: Arc<Segment>, place: Place) -
 
 /// Where the tensor's data is, if that is on `gpu`. It waits until the data is there.
 fn address_on(tensor: &Tensor, gpu: &Gpu) -> Result<Option<Address>> {
+    tensor.memory.settle()?;
     match tensor.memory.device_buffer() {
         Some(buffer) if tensor.place.gpu() == Some(gpu) && can_view(&tensor.ty) => {
             Ok(Some(buffer.address()?.expose_provenance() as Address))

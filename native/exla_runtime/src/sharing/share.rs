@@ -57,6 +57,7 @@ pub fn local(buffer: &Buffer) -> Result<Arc<Export>> {
         tensor = tensor.copy_to(tensor.place)?;
         buffer.with_live(|memory, _| *memory = tensor.memory.clone())?;
     }
+    tensor.memory.settle()?;
     tensor.memory.mark_lent();
     let address = match tensor.memory.device_buffer() {
         Some(on_device) => {

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock, Weak};
 
-use exla_cuda::Stream;
+use exla_cuda::{Allocation, Stream};
 use exla_graph::{ElementType, TensorType};
 use exla_ipc::format::{Kind, Layout};
 use exla_ipc::{Pad, Segment};
@@ -24,7 +24,7 @@ pub enum Target {
 }
 
 pub struct State {
-    id: u64,
+    pub id: u64,
     pub target: Target,
 }
 
@@ -45,6 +45,17 @@ impl State {
         let memory =
             unsafe { Memory::new(Storage::Handle(Box::new((block, state))), address, 8, None) };
         Ok(Tensor { ty: TensorType::scalar(ElementType::U64), place, committed: false, memory })
+    }
+
+    /// What a tensor from [`Self::handle`] stands for.
+    pub fn of(tensor: &Tensor) -> Option<Arc<Self>> {
+        let Storage::Handle(_) = tensor.memory.storage() else { return None };
+        Self::find(u64::from_ne_bytes(tensor.memory.bytes()?.try_into().ok()?))
+    }
+
+    /// The memory of a slot on a GPU.
+    pub fn allocation(&self) -> Option<&Arc<Allocation>> {
+        if let Target::Slot(slot) = &self.target { slot.memory.allocation() } else { None }
     }
 
     pub fn find(id: u64) -> Option<Arc<Self>> {

@@ -11,10 +11,10 @@ unsupported! {
     cuCtxGetCurrent cuCtxGetDevice cuCtxGetLimit cuCtxPopCurrent cuCtxPushCurrent
     cuDevicePrimaryCtxRelease cuDevicePrimaryCtxReset cuFuncGetAttribute cuFuncSetAttribute
     cuGetErrorName cuKernelGetAttribute cuKernelSetAttribute cuLaunchCooperativeKernel
-    cuLaunchKernel cuLaunchKernelEx cuLibraryGetKernel cuLibraryLoadData cuLibraryLoadFromFile
+    cuLaunchKernelEx cuLibraryGetKernel cuLibraryLoadData cuLibraryLoadFromFile
     cuLibraryUnload cuLinkAddData cuLinkAddData_v2 cuLinkAddFile_v2 cuLinkComplete cuLinkCreate
-    cuLinkCreate_v2 cuLinkDestroy cuMemcpyDtoH_v2 cuModuleGetFunction cuModuleGetGlobal_v2
-    cuModuleLoadData cuModuleLoadDataEx cuModuleLoadFatBinary cuModuleUnload
+    cuLinkCreate_v2 cuLinkDestroy cuMemcpyDtoH_v2 cuModuleGetGlobal_v2
+    cuModuleLoadDataEx cuModuleLoadFatBinary cuModuleUnload
     cuOccupancyMaxActiveBlocksPerMultiprocessor cuOccupancyMaxPotentialClusterSize
     cuTensorMapEncodeTiled
 }

@@ -9,7 +9,7 @@
 //! |---|---|
 //! | `CUDA_VISIBLE_DEVICES` | as for the real driver |
 //! | `CUDA_DOUBLE_PLUGIN` | the CPU plugin |
-//! | `CUDA_DOUBLE_WITHOUT` | any of `peer_access`, `descriptors` and `cuda13` |
+//! | `CUDA_DOUBLE_WITHOUT` | any of `peer_access`, `descriptors`, `stream_waits` and `cuda13` |
 //! | `CUDA_DOUBLE_DIR` | `PID.log` there gets each call and its status. While `PID.fail` holds a function and a status, that function fails with it |
 
 // Every function has the name, and the contract, of NVIDIA's or XLA's.
@@ -37,6 +37,7 @@ mod kernels;
 mod legacy;
 mod memory;
 mod plugin;
+mod requests;
 mod streams;
 #[path = "../../../../native/exla_pjrt/src/sys/mod.rs"]
 mod sys;

@@ -11,6 +11,8 @@ use crate::devices::{Gpu, PEERS, current, ordinal};
 /// A host address with [`TAG`] set, which no processor can follow.
 pub type Address = usize;
 pub const TAG: usize = 1 << 62;
+/// Likewise, for host memory as a GPU sees it.
+pub const PINNED: usize = 1 << 61;
 pub const GRANULARITY: usize = 2 << 20;
 const CAPACITY: usize = 1 << 30;
 
@@ -98,8 +100,13 @@ pub unsafe fn unmap(start: Address, size: usize) {
 driver! {
     fn cuMemHostAlloc(start: *mut *mut c_void, size: usize, flags: u32) {
         current().and(ensure(flags < 8, INVALID_VALUE))?;
-        *start = libc::malloc(size);
+        *start = libc::aligned_alloc(4096, size);
+        (*start).write_bytes(0xCD, size);
         Ok(())
+    }
+
+    fn cuMemHostGetDevicePointer_v2(address: *mut Address, start: *mut c_void, flags: u32) {
+        current().and(ensure(flags == 0, INVALID_VALUE)).map(|()| *address = start as usize | PINNED)
     }
 
     fn cuMemGetAddressRange_v2(base: *mut Address, size: *mut usize, address: Address) {

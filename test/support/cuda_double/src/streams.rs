@@ -22,7 +22,7 @@ impl Stream {
     }
 }
 
-unsafe fn enqueue<W: FnOnce() + 'static>(
+pub unsafe fn enqueue<W: FnOnce() + 'static>(
     stream: *mut Stream,
     work: impl FnOnce(Gpu) -> Result<W>,
 ) -> Result {

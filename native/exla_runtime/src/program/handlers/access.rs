@@ -1,11 +1,12 @@
 //! The way to an effect's operands, on the host or on a GPU.
 
 use exla_cuda::{Address, Stream};
-use exla_graph::TensorType;
 use exla_graph::collective::Collective;
+use exla_graph::{Effect, TensorType};
 use exla_kernels::{Block, copy_bytes};
 use exla_pjrt::handler::Operand;
 
+use super::relay;
 use crate::device::Place;
 use crate::error::{Error, Result, refuse};
 use crate::memory::{HostBytes, Tensor};
@@ -33,6 +34,13 @@ impl<'a> Access<'a> {
 
     pub fn argument_types(&self) -> impl ExactSizeIterator<Item = &'a TensorType> {
         self.arguments.iter().map(|operand| &operand.ty)
+    }
+
+    /// Has the effect done in the order of the stream, and says whether that was possible.
+    pub fn queue(&self, effect: Effect, leading: usize) -> Result<bool> {
+        let Some(stream) = &self.stream else { return Ok(false) };
+        // SAFETY: the promise of `new`. XLA uses a GPU's memory in the order of the stream.
+        unsafe { relay::queue(stream, effect, leading, self.arguments, self.results) }
     }
 
     pub fn result_count(&self) -> usize {
@@ -173,7 +181,7 @@ fn check_type(result: &Operand, ty: &TensorType) -> Result<()> {
         .ok_or_else(|| Error::wrong_type("the callback's result", &result.ty, ty))
 }
 
-fn gpu_address(operand: &Operand) -> Address {
+pub fn gpu_address(operand: &Operand) -> Address {
     operand.address.expose_provenance() as Address
 }
 

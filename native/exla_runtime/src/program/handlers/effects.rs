@@ -2,18 +2,16 @@
 //! use of slots.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use exla_graph::{Effect, ElementType, TensorType};
-use exla_ipc::Pad;
-use exla_ipc::protocol::{Change, Condition};
 
 use super::access::Access;
 use super::collective;
+use super::signal::Signal;
 use crate::error::{Error, Result, refuse};
-use crate::memory::{HostBytes, Tensor};
+use crate::memory::{Dependencies, HostBytes, Tensor};
 use crate::program::callback::Run;
-use crate::sharing::state::{self, State, Target};
+use crate::sharing::state::{State, Target};
 
 /// How many of its operands an effect reads on the host.
 pub fn inputs_read(effect: Effect) -> usize {
@@ -21,7 +19,7 @@ pub fn inputs_read(effect: Effect) -> usize {
         Effect::Call { .. } => usize::MAX,
         Effect::Observe { shown, .. } => shown,
         Effect::Signal { .. } => 2,
-        Effect::Store | Effect::Load | Effect::Collective(_) => 1,
+        Effect::Store { .. } | Effect::Load { .. } | Effect::Collective(_) => 1,
     }
 }
 
@@ -41,6 +39,9 @@ pub fn act(
     run: &Arc<Run>,
 ) -> Result<()> {
     run.check()?;
+    // An earlier effect may have been queued, and have failed.
+    run.outcome.check()?;
+    run.dependencies.get().map_or(Ok(()), Dependencies::check)?;
     let types: Vec<_> = access.argument_types().collect();
     let ask = |callback| {
         let copy = |(ty, bytes): (&&TensorType, &HostBytes<'_>)| {
@@ -64,63 +65,20 @@ pub fn act(
         refuse!("the signal pad or slot does not exist on this node")
     };
     match (effect, &state.target, &types[1..]) {
-        (Effect::Signal { condition, change, timeout_ms }, Target::Pads(pads), [numbers, ..])
+        (Effect::Signal { .. }, Target::Pads(pads), [numbers, ..])
             if numbers.element() == ElementType::S64 =>
         {
             let numbers: Vec<_> =
                 inputs[1].as_chunks().0.iter().map(|&number| i64::from_ne_bytes(number)).collect();
-            let &[ref index @ .., awaited, value] = &numbers[..] else {
-                refuse!("a signal needs its values")
-            };
-            let condition = match condition {
-                exla_graph::Condition::Always => Condition::Always,
-                exla_graph::Condition::Equal => Condition::Equal(awaited as u32),
-                exla_graph::Condition::AtLeast => Condition::AtLeast(awaited as u32),
-            };
-            let change = match change {
-                exla_graph::Change::None => Change::None,
-                exla_graph::Change::Set => Change::Set(value as u32),
-                exla_graph::Change::Add => Change::Add(value as u32),
-            };
-            signal(pads, index, (condition, change), timeout_ms.map(Duration::from_millis), run)?;
+            Signal::new(effect, pads, &numbers)?.finish(run)?;
             access.pass_through(2)
         }
-        (Effect::Store, Target::Slot(slot), [_]) => {
+        (Effect::Store { .. }, Target::Slot(slot), [_]) => {
             access.store(1, slot, run.place).and_then(|()| access.pass_through(1))
         }
-        (Effect::Load, Target::Slot(slot), _) if access.result_count() == 1 => {
+        (Effect::Load { .. }, Target::Slot(slot), _) if access.result_count() == 1 => {
             access.load(slot, run.place)
         }
         _ => refuse!("the custom call cannot do {:?} with these operands", effect.name()),
     }
-}
-
-fn signal(
-    pads: &[Pad],
-    index: &[i64],
-    (condition, change): (Condition, Change),
-    timeout: Option<Duration>,
-    run: &Run,
-) -> Result<()> {
-    let start = Instant::now();
-    for pad in pads {
-        let slot = state::slot_of(pad, index)?;
-        let attempt = || exla_ipc::spin(|| pad.attempt(slot, condition, change).is_some());
-        let wait = || loop {
-            let left =
-                timeout.map_or(Duration::MAX, |timeout| timeout.saturating_sub(start.elapsed()));
-            if left.is_zero() {
-                return Err(Error::Timeout { index: index.into(), waited: start.elapsed() });
-            }
-            pad.sleep(slot, condition, left.min(Duration::from_millis(50)));
-            run.check()?;
-            if attempt() {
-                return Ok(());
-            }
-        };
-        if !attempt() {
-            exla_kernels::without_core(wait)?;
-        }
-    }
-    Ok(())
 }

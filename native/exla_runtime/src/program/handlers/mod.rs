@@ -6,6 +6,8 @@ mod collective;
 mod effects;
 mod kernel;
 mod ordered;
+mod relay;
+mod signal;
 
 use exla_graph::{EFFECT_TARGET, KERNEL_TARGET};
 use exla_pjrt::Plugin;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use exla_cuda::Stream;
-use exla_graph::{CHECKED_ATTRIBUTE, Effect, TensorType};
+use exla_graph::{CHECKED_ATTRIBUTE, Effect, QUEUED_ATTRIBUTE, TensorType};
 use exla_pjrt::handler::{Call, Handler, Operand};
 
 use super::access::Access;
@@ -29,13 +29,23 @@ impl<const ON_GPU: bool> Handler for Ordered<ON_GPU> {
             });
             let count = effect.as_ref().map_or(0, |&effect| inputs_read(effect));
             let leading = 1 + usize::from(call.string_attribute(CHECKED_ATTRIBUTE).is_some());
+            if let (Ok(effect), Some(_)) = (&effect, call.string_attribute(QUEUED_ATTRIBUTE))
+                && all.queue(*effect, leading)?
+            {
+                let access = all.after(leading)?;
+                if !matches!(effect, Effect::Load { .. }) {
+                    access.pass_through(count)?;
+                }
+                return Ok(None);
+            }
             let inputs = all.read(count.saturating_add(leading))?;
             let Some(run) = Run::find(id(all.argument_types().next(), inputs.first())?) else {
                 refuse!("the custom call is not part of a run that can call back");
             };
-            Ok((effect?, inputs, leading, all.after(leading)?, run))
+            Ok(Some((effect?, inputs, leading, all.after(leading)?, run)))
         };
-        let (effect, inputs, leading, access, run) = start().map_err(|error| error.to_string())?;
+        let started = start().map_err(|error| error.to_string())?;
+        let Some((effect, inputs, leading, access, run)) = started else { return Ok(()) };
         let checked = inputs[1..leading].iter().try_for_each(|fault| refuse_fault(fault));
         checked.and_then(|()| act(effect, &inputs[leading..], &access, &run)).map_err(|error| {
             let message = error.to_string();

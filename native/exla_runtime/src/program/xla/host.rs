@@ -73,7 +73,7 @@ fn execute(
         buffers.push(match lends.get(index) {
             // SAFETY: the memory is writable, and a result that takes its place holds it below.
             Some(true) => unsafe { device.lend(memory.host_address(), ty) }?.into(),
-            _ => memory.as_buffer(ty, &device, true)?,
+            _ => memory.settle().and_then(|()| memory.as_buffer(ty, &device, true))?,
         });
     }
     if let Some(run) = run.filter(|_| source.ordered) {

@@ -90,10 +90,12 @@ impl XlaProgram {
         place: Place,
         arguments: &mut Vec<Tensor>,
         aliasing: Aliasing,
-        run: Option<&Run>,
+        run: Option<&Arc<Run>>,
     ) -> Result<Vec<Tensor>> {
         match self.client.target() {
-            Target::Host | Target::HostXla => host::run(self, place, arguments, aliasing, run),
+            Target::Host | Target::HostXla => {
+                host::run(self, place, arguments, aliasing, run.map(|run| &**run))
+            }
             Target::Cuda | Target::Portable => {
                 accelerator::run(self, place, arguments, aliasing, run)
             }

@@ -16,6 +16,7 @@ impl XlaProgram {
             let device = place.pjrt()?;
             shard.iter().map(|x| x.memory.as_buffer(&x.ty, &device, host_memory)).collect()
         };
+        arguments.iter().flatten().try_for_each(|x| x.memory.settle())?;
         let buffers = arguments.iter().zip(&places).map(on_device).collect::<Result<Vec<_>>>()?;
         let borrowed: Vec<Vec<_>> =
             buffers.iter().map(|shard| shard.iter().map(|buffer| &**buffer).collect()).collect();
