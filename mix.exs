@@ -87,6 +87,12 @@ defmodule EXLA.MixProject do
     [
       main: "readme",
       extras: ~w(README.md CHANGELOG.md CONTRIBUTING.md) ++ Path.wildcard("docs/*.{md,livemd}"),
+      groups_for_extras: [
+        Guides:
+          ~r/tour|serving|chat|fine-tuning|quantization|python|gpus|migration|deployment|slowness/,
+        Internals: ~r/architecture|formats|CONTRIBUTING/,
+        Reference: ~r/docs|CHANGELOG/
+      ],
       groups_for_modules: [
         Sharing: [
           EXLA.Pointer,

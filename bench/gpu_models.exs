@@ -1,4 +1,4 @@
-# The GPU stage `models`. docs/gpus.md has the method and the options.
+# The GPU stage `models`. bench/README.md has the method and the options.
 
 Code.require_file("support/load.exs", __DIR__)
 

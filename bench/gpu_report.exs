@@ -1,4 +1,4 @@
-# `make gpu-report`. docs/gpus.md has the method and the options.
+# `make gpu-report`. bench/README.md has the method and the options.
 
 Code.require_file("support/load.exs", __DIR__)
 

@@ -1,4 +1,4 @@
-# `make bench`. docs/performance.md has the method and the options.
+# `make bench`. bench/README.md has the method and the options.
 
 Code.require_file("support/load.exs", __DIR__)
 

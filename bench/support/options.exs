@@ -1,5 +1,5 @@
 defmodule Bench.Options do
-  @moduledoc "The command line that the benchmarks share. docs/performance.md explains it."
+  @moduledoc "The command line that the benchmarks share. bench/README.md explains it."
 
   @switches [ours: :boolean, quick: :boolean, engines: :boolean, engine: :string] ++
               [

@@ -19,7 +19,8 @@ defmodule EXLA.Signal do
 
   Pass the pad as an argument or capture it, and give both functions `after: tensor`. They then
   return that tensor, which you must use, or Nx drops the call. The index and values may be
-  tensors. A wait occupies the device, and its `:timeout`, 60 seconds by default, raises.
+  tensors. A wait's `:timeout`, 60 seconds by default, raises. A GPU
+  [queues them](gpus.md#slots-signals-and-groups), so there it raises when the result is read.
   """
 
   alias EXLA.Signal.Traced

@@ -65,7 +65,7 @@ defmodule EXLA.Group do
   end
 
   defp take_rank(group, deadline) do
-    answer = Native.unwrap!(NIF.group_join(nil, seat(group), group.size))
+    answer = Native.unwrap!(NIF.group_join(nil, rank_key(group), group.size))
 
     cond do
       answer == :ok ->
@@ -87,7 +87,7 @@ defmodule EXLA.Group do
 
   @doc "Gives up the rank, which the others see as a death."
   @spec leave(t) :: :ok
-  def leave(group), do: Native.unwrap!(NIF.group_leave(seat(group)))
+  def leave(group), do: Native.unwrap!(NIF.group_leave(rank_key(group)))
 
   @doc """
   Combines the ranks' containers, element by element. Every rank gets the same bits.
@@ -156,7 +156,7 @@ defmodule EXLA.Group do
     Call.run(call, container)
   end
 
-  defp seat(group), do: {group!(group).name, group.rank}
+  defp rank_key(group), do: {group!(group).name, group.rank}
 
   defp group!(%__MODULE__{size: size} = group) when is_integer(size) and size > 0, do: group
   defp group!(other), do: Arguments.expected!("a group from EXLA.Group.join/2", other)

@@ -15,7 +15,7 @@ defmodule EXLA.Shared do
       {EXLA.Shared, name: "my_app/model", load: &MyApp.load_params/0}
 
   One node of the host then loads it, and any process gets its newest version from `current/1`.
-  [Sharing tensors](sharing.md) has the whole contract, and [Serving a model](serving.md) a whole
+  [Sharing tensors](sharing.md) has the whole contract, and [the serving guide](serving.md) a whole
   application.
   """
 

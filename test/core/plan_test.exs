@@ -156,7 +156,7 @@ defmodule EXLA.PlanTest do
     end
 
     test "that is transposed is made the other way round" do
-      assert {["dot" <> _], %{"transposed_product" => 1}} =
+      assert {["dot" <> _], %{"transposed_matmul" => 1}} =
                plan([{5, 6}, {6, 7}], &op(:transpose, [dot(&1, &2)], axes: [1, 0]))
     end
   end

@@ -273,6 +273,38 @@ defmodule EXLA.GGUFTest do
       end
     end
 
+    @tag skip:
+           Enum.flat_map(folders, &Path.wildcard("#{&1}/tokenizers*/ebin")) == [] &&
+             "it needs Tokenizers under ERL_LIBS"
+    test "the chat guide's script streams, and stops for a client that has gone", %{
+      tmp_dir: folder
+    } do
+      # No token ends an answer, and each is a line, which Bumblebee streams at once.
+      about =
+        Map.merge(metadata("llama", %{"context_length" => 4096}), %{
+          "tokenizer.ggml.eos_token_id" => 40,
+          "tokenizer.ggml.tokens" => ["a"]
+        })
+
+      path = GGUF.write!("#{folder}/model.gguf", about, elem(weights("llama"), 0))
+      words = ["<|endoftext|>" | for(n <- 1..39, do: "word#{n}\n")]
+      model = %{type: "WordLevel", vocab: Map.new(Enum.with_index(words)), unk_token: "word1\n"}
+
+      File.write!(
+        "#{folder}/tokenizer.json",
+        JSON.encode!(%{model: model, pre_tokenizer: %{type: "Whitespace"}})
+      )
+
+      output =
+        on start_peer(), arguments: [path, folder] do
+          System.argv(arguments)
+          {:ok, _} = Application.ensure_all_started(:ex_unit)
+          ExUnit.CaptureIO.capture_io(fn -> Code.eval_file("examples/chat.exs") end)
+        end
+
+      assert output =~ ~r/\A([^\n]*word\d+\n){100,}.*answer ended with :shutdown/s
+    end
+
     test "generates on three nodes from one mapping, and never expands a matrix", %{
       tmp_dir: folder
     } do

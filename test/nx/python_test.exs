@@ -55,6 +55,21 @@ defmodule EXLA.PythonTest do
   defp transposed(container),
     do: Map.new(container, fn {key, x} -> {key, {x.type, Nx.to_list(Nx.transpose(x))}} end)
 
+  test "the guide's examples run", %{name: name} do
+    guide = String.replace(File.read!("docs/python.md"), "guide/", name <> "/")
+    [[opening], [loader], [loop]] = Regex.scan(~r/```\w+\n(.*?)```/s, guide, capture: [1])
+    python = Python.start()
+
+    assert Python.run(python, opening <> "kernel.tolist(), version.metadata") ==
+             "([[1.0, 0.0], [0.0, 1.0]], {'step': 100})"
+
+    Shared.subscribe(name <> "/loader")
+    Port.command(python, loader <> "number")
+    assert_receive {:exla_shared, _, 1}
+    assert {[+0.0, 1.0, 2.0], _} = Code.eval_string(loop)
+    assert_receive {^python, {:data, "2"}}
+  end
+
   test "every type goes both ways", %{name: name} do
     Shared.publish(of_every_type(), name: name)
 

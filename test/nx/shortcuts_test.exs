@@ -75,9 +75,9 @@ defmodule EXLA.ShortcutsTest do
            Nx.transpose(Nx.dot(a[0..2], b))}
         end,
         [numbers({333, 257}, type), numbers({257, 211}, type), numbers({17, 20, 20}, type)],
-        kernel_for_product: true,
+        kernel_for_matmul: true,
         transposed_factor: true,
-        transposed_product: true
+        transposed_matmul: true
       )
     end
   end
@@ -161,7 +161,7 @@ defmodule EXLA.ShortcutsTest do
   test "kernels inside loops and branches",
     do:
       assert_same(&iterate/1, [numbers({80, 80})],
-        kernel_for_product: true,
+        kernel_for_matmul: true,
         kernel_for_reduction: true
       )
 

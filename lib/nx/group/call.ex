@@ -149,8 +149,8 @@ defmodule EXLA.Group.Call do
   # A failed call is never made again here, since the other ranks may have finished theirs.
   defp native(operands, call) do
     {request, host} = {{call.operation, call.form, operands}, Client.place(:host, nil)}
-    seat = {call.name, call.rank}
-    Native.unwrap!(Native.await(&NIF.group_call(&1, seat, request, host, limit(call))))
+    rank_key = {call.name, call.rank}
+    Native.unwrap!(Native.await(&NIF.group_call(&1, rank_key, request, host, limit(call))))
   end
 
   defp limit(%{timeout: timeout}), do: if(timeout != :infinity, do: timeout)

@@ -7,4 +7,4 @@ mod jit;
 mod plan;
 
 pub use executor::{Argument, Host, Outcome, Profile};
-pub use plan::{Call, Callee, Plan};
+pub use plan::{Callee, ExternalCall, Plan};

@@ -74,7 +74,7 @@ fn all_below<T: Number + TryFrom<usize>>(indices: &[T], sizes: &[usize]) -> bool
         .iter_mut()
         .zip(sizes.iter().map(last).cycle())
         .take(indices.len())
-        .for_each(|(slot, last)| *slot = last);
+        .for_each(|(dst, last)| *dst = last);
     let outside = AtomicBool::new(false);
     let checked = for_ranges(indices.len().div_ceil(lasts.len()), PATTERN, &|mut blocks| {
         if !blocks.all(|block| vectorized!(within(&indices[block * lasts.len()..], lasts))) {

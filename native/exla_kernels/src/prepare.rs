@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use crate::checks::check_domain;
 use crate::context::threads::copy_bytes;
 use crate::kernel::{Kernel, Strided};
-use crate::matmul::{Contraction, Product};
+use crate::matmul::{Contraction, Matmul};
 use crate::movement::pad::Pad;
 use crate::movement::shape::interleaves;
 use crate::movement::strided::StridedCopy;
@@ -48,7 +48,7 @@ pub fn prepare(
     match op {
         Op::Dot(dot) => {
             let shape = Contraction::of_dot(dot, &operands[0].view, &operands[1].view);
-            Box::new(Product::new(shape, [operands[0].element, operands[1].element], out.element()))
+            Box::new(Matmul::new(shape, [operands[0].element, operands[1].element], out.element()))
         }
         Op::Conv(conv) if viewed => crate::conv::prepare(conv, &operands[0], &operands[1], out),
         Op::Pad { padding } if viewed => {

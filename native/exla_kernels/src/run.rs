@@ -8,7 +8,7 @@ use crate::context::threads::copy_bytes;
 use crate::elementwise::convert::convert;
 use crate::elementwise::single;
 use crate::kernel::{Kernel, Strided};
-use crate::matmul::{Contraction, Product};
+use crate::matmul::{Contraction, Matmul};
 use crate::movement::update::{PutSlice, scatter};
 use crate::movement::{indexing, shape};
 use crate::quantized::{QuantizedMatmul, dequantize};
@@ -74,8 +74,8 @@ fn run_other(op: &Op, inputs: &[Input<'_>], outputs: &mut [Output<'_>]) -> Resul
         Op::Dot(dot) => {
             let [left, right] = [0, 1].map(|i| Strided::dense(inputs[i].ty));
             let shape = Contraction::of_dot(dot, &left.view, &right.view);
-            let product = Product::new(shape, [left.element, right.element], out.ty.element());
-            product.run(&[x().bytes, inputs[1].bytes], &mut [out.bytes])
+            let matmul = Matmul::new(shape, [left.element, right.element], out.ty.element());
+            matmul.run(&[x().bytes, inputs[1].bytes], &mut [out.bytes])
         }
         Op::Conv(conv) => {
             let x = x().to(x().ty.element().unpacked())?;

@@ -130,7 +130,7 @@ pub fn places(axes: &[(usize, isize)], mut first: usize, mut places: &mut [isize
         let along = if axes.len() > 1 { first % size } else { first };
         let (run, rest) = places.split_at_mut((size - along).min(places.len()));
         let mut next = place(axes, first);
-        run.iter_mut().for_each(|slot| (*slot, next) = (next, next + stride));
+        run.iter_mut().for_each(|dst| (*dst, next) = (next, next + stride));
         (first, places) = (first + run.len(), rest);
     }
 }

@@ -6,7 +6,7 @@ use std::error::Error;
 use std::fs::File;
 use std::io::{BufRead, BufReader};
 
-use exla_pjrt::handler::{Call, Handler};
+use exla_pjrt::handler::{Handler, Invocation};
 use exla_pjrt::{CompileOptions, Plugin, Topology, Value};
 
 type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
@@ -17,7 +17,7 @@ const USAGE: &str = "usage: compile_for_h100 PLUGIN PROGRAM PARTITIONS [OPTION=T
 struct NeverRun;
 
 impl Handler for NeverRun {
-    fn call(_: Call<'_>) -> std::result::Result<(), String> {
+    fn call(_: Invocation<'_>) -> std::result::Result<(), String> {
         Err("there is no GPU to run on".into())
     }
 }

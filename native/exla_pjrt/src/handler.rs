@@ -15,7 +15,7 @@ use crate::{Error, Plugin, Result, float_mode};
 
 /// A custom call's implementation. An error fails the program with that message.
 pub trait Handler {
-    fn call(call: Call<'_>) -> Result<(), String>;
+    fn call(call: Invocation<'_>) -> Result<(), String>;
 }
 
 pub type Task = Box<dyn FnOnce() + Send>;
@@ -27,13 +27,13 @@ pub struct Operand {
 }
 
 /// One invocation of a handler. The addresses hold until the handler returns.
-pub struct Call<'a> {
+pub struct Invocation<'a> {
     pub arguments: Vec<Operand>,
     pub results: Vec<Operand>,
     frame: &'a ffi::CallFrame,
 }
 
-impl Call<'_> {
+impl Invocation<'_> {
     /// On a GPU, the stream that the program runs on. What it has queued there may not be done.
     pub fn stream(&self) -> Result<*mut c_void> {
         let (context, extension_start) = (self.frame.context, null_mut());
@@ -186,7 +186,7 @@ unsafe extern "C" fn entry<H: Handler>(frame: *mut ffi::CallFrame) -> *mut c_voi
         }
         let run = || {
             let (arguments, results) = (operands(&frame.arguments)?, operands(&frame.results)?);
-            H::call(Call { arguments, results, frame })
+            H::call(Invocation { arguments, results, frame })
         };
         let message = match float_mode::with_default(|| catch_unwind(AssertUnwindSafe(run))) {
             Ok(Ok(())) => return null_mut(),

@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use exla_pjrt::handler::{Call, Handler};
+use exla_pjrt::handler::{Handler, Invocation};
 use exla_pjrt::{Client, CompileOptions, ElementType, Error, Plugin, TensorType, Value};
 
 fn plugin_path() -> String {
@@ -104,7 +104,7 @@ fn an_argument_of_another_client_is_refused() {
 fn a_panic_in_a_handler_fails_the_program() {
     struct Panics;
     impl Handler for Panics {
-        fn call(_: Call<'_>) -> Result<(), String> {
+        fn call(_: Invocation<'_>) -> Result<(), String> {
             panic!("on purpose")
         }
     }

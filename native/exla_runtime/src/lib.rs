@@ -1,9 +1,10 @@
 //! Devices, memory, programs, sharing and queues: the sibling crates put together, with no BEAM.
 //!
 //! Each module uses only those before it in this order: `error`, `os`, `queues`, `admission`, `device`,
-//! `memory`, `sharing`, `program`.
+//! `memory`, `sharing`, `buffer`, `program`.
 
 pub mod admission;
+pub mod buffer;
 pub mod device;
 pub mod error;
 pub mod memory;

@@ -6,13 +6,14 @@ use std::sync::{Arc, mpsc};
 use exla_graph::ElementType::F32;
 use exla_graph::{Binary, Effect, Module, Node, Op, Options, TensorType};
 use exla_pjrt::Value;
+use exla_runtime::buffer::Buffer;
+use exla_runtime::buffer::share;
 use exla_runtime::device::{Client, Config, Destination, Place, PluginSpec};
 use exla_runtime::memory::Tensor;
 use exla_runtime::program::callback::{Caller, Run};
 use exla_runtime::program::{Aliasing, Engine, Program, Source, dump, eager, handlers};
 use exla_runtime::queues::{COMPUTE, REAP, reap};
-use exla_runtime::sharing::buffer::Buffer;
-use exla_runtime::sharing::{import, opening, share};
+use exla_runtime::sharing::{import, opening};
 
 fn open(name: &str, plugin: &str) -> Place {
     // Cargo has built the probe beside the folder of the tests.
@@ -78,7 +79,7 @@ fn a_program_runs_on_each_engine_and_keeps_it_through_a_dump() {
 fn with_no_plugin_ops_and_plans_run_and_only_xla_is_refused() {
     let place = open("bare", "/no/such/plugin.so");
     let operands = [tensor([1.0, 2.0], place), tensor([3.0, 4.0], place)].into();
-    let call = eager::Call::new(Op::Binary(Binary::Add), operands, None, place, true).unwrap();
+    let call = eager::EagerOp::new(Op::Binary(Binary::Add), operands, None, place, true).unwrap();
     assert_eq!(values(&call.run().unwrap()[0]), [4.0, 6.0]);
     assert_eq!(multiply(&compile(product(), place, Engine::Native).unwrap(), place), [3.0, 8.0]);
     assert_eq!(compile(product(), place, Engine::Xla).err().unwrap().reason(), "plugin");
@@ -165,7 +166,7 @@ fn a_pointer_that_is_imported_as_a_wider_type_is_aligned_for_that() {
     assert_eq!(import(buffer.ty.clone()).memory.host_address().addr(), address);
 
     let operands = [import(pair()), tensor([3.0, 4.0], place)].into();
-    let call = eager::Call::new(Op::Binary(Binary::Add), operands, None, place, true).unwrap();
+    let call = eager::EagerOp::new(Op::Binary(Binary::Add), operands, None, place, true).unwrap();
     assert_eq!(values(&call.run().unwrap()[0]), [4.0, 6.0]);
 }
 

@@ -1,4 +1,4 @@
-//! What the product kernel absorbs: it reads its factors in any layout and type.
+//! What the matmul kernel absorbs: it reads its factors in any layout and type.
 
 use crate::ElementType::{self, BF16, F16, F32, F64, Pred};
 use crate::rewrite::{Editor, Match, Pattern, Rule};
@@ -15,22 +15,18 @@ fn is_transpose(op: &Op) -> bool {
 fn dot_at(editor: &Editor, id: ValueId) -> (Dot, [ValueId; 2]) {
     match editor.op_of(id) {
         Some((Op::Dot(dot), &[left, right])) => ((**dot).clone(), [left, right]),
-        _ => unreachable!("the pattern has a product here"),
+        _ => unreachable!("the pattern has a matmul here"),
     }
 }
 
-/// The transpose of a matrix product, as gradients have it, is the product of the swapped factors.
-pub fn transposed_product() -> Rule {
-    let product = Pattern::op(is_dot, [Pattern::Any, Pattern::Any]).named("product");
-    Rule {
-        name: "transposed_product",
-        pattern: Pattern::op(is_transpose, [product]),
-        replace: swap,
-    }
+/// The transpose of a matmul, as gradients have it, is the matmul of the swapped factors.
+pub fn transposed_matmul() -> Rule {
+    let matmul = Pattern::op(is_dot, [Pattern::Any, Pattern::Any]).named("matmul");
+    Rule { name: "transposed_matmul", pattern: Pattern::op(is_transpose, [matmul]), replace: swap }
 }
 
 fn swap(editor: &mut Editor, found: &Match) -> Result<Option<Vec<ValueId>>> {
-    let (dot, [left, right]) = dot_at(editor, found["product"]);
+    let (dot, [left, right]) = dot_at(editor, found["matmul"]);
     let turns =
         matches!(editor.op_of(found.root), Some((Op::Transpose { axes }, _)) if axes[..] == [1, 0]);
     let matrices = [left, right].iter().all(|&id| editor.ty(id).rank() == 2);
@@ -73,13 +69,13 @@ fn read_in_place(editor: &mut Editor, found: &Match) -> Result<Option<Vec<ValueI
     Ok(Some(vec![editor.op_as(Op::Dot(dot.into()), &sources, element)?]))
 }
 
-/// A product widens its factors in registers, so a conversion that loses nothing need not be stored.
+/// A matmul widens its factors in registers, so a conversion that loses nothing need not be stored.
 /// That is how quantized and half-precision weights are read where they lie.
 pub fn widened_factor() -> Rule {
-    let is_product = |op: &Op| matches!(op, Op::Dot(_) | Op::Conv(_));
+    let is_matmul = |op: &Op| matches!(op, Op::Dot(_) | Op::Conv(_));
     let converted = || Pattern::any_op(|op| *op == Op::Convert);
-    let pattern = Pattern::op(is_product, [converted(), Pattern::Any])
-        .or(Pattern::op(is_product, [Pattern::Any, converted()]));
+    let pattern = Pattern::op(is_matmul, [converted(), Pattern::Any])
+        .or(Pattern::op(is_matmul, [Pattern::Any, converted()]));
     Rule { name: "widened_factor", pattern, replace: skip_widening }
 }
 

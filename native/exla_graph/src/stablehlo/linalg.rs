@@ -1,4 +1,4 @@
-//! Products, convolutions, Fourier transforms and linear systems.
+//! Matmuls, convolutions, Fourier transforms and linear systems.
 
 use super::writer::{Value, Writer, array, edges, join};
 use crate::ElementType::{self, BF16, F32};

@@ -46,7 +46,7 @@ impl Plan {
         let _awake =
             (self.main.steps.len() > 1 || self.work.is_none()).then(exla_kernels::keep_awake);
         let values =
-            Values::new(self.slot_count, &self.constants, &self.main.parameters, arguments);
+            Values::new(self.local_count, &self.constants, &self.main.parameters, arguments);
         let mut machine = Machine { plan: self, host, values, profile };
         let results = machine.block(&self.main)?;
         Ok(machine.values.finish(results.into_iter(), &self.aliases)?)
@@ -72,11 +72,11 @@ impl<H: Host> Machine<'_, H> {
                 Action::Kernel(kernel) => self.kernel(kernel, step)?,
                 Action::Shift(shifts) => self.shift(shifts, step),
                 Action::Zeros(size) => {
-                    self.values.slots[step.outputs[0]] =
+                    self.values.locals[step.outputs[0]] =
                         exla_kernels::Block::untouched(*size)?.into()
                 }
                 Action::Branch(blocks) => {
-                    let chosen = usize::from(!self.is_true(&self.values.slots[step.inputs[0]]));
+                    let chosen = usize::from(!self.is_true(&self.values.locals[step.inputs[0]]));
                     let results = self.block(&blocks[chosen])?;
                     self.fill(&step.outputs, results);
                 }
@@ -95,8 +95,8 @@ impl<H: Host> Machine<'_, H> {
 
     #[cold]
     fn timed(&mut self, step: &Step) -> Result<(), H::Error> {
-        let bytes = |values: &Values<'_>, slots: &[usize]| {
-            slots.iter().map(|&slot| values.slots[slot].len() as u64).sum()
+        let bytes = |values: &Values<'_>, locals: &[usize]| {
+            locals.iter().map(|&local| values.locals[local].len() as u64).sum()
         };
         // It is taken out meanwhile, so that a fold counts as one step.
         let profile = self.profile.take().expect("the run is profiled");
@@ -114,13 +114,13 @@ impl<H: Host> Machine<'_, H> {
     }
 
     #[inline]
-    fn copies(&self, slots: &[usize]) -> Results {
-        slots.iter().map(|&slot| self.values.slots[slot].clone()).collect()
+    fn copies(&self, locals: &[usize]) -> Results {
+        locals.iter().map(|&local| self.values.locals[local].clone()).collect()
     }
 
     #[inline]
-    fn fill(&mut self, slots: &[usize], values: Results) {
-        slots.iter().zip(values).for_each(|(&slot, value)| self.values.slots[slot] = value);
+    fn fill(&mut self, locals: &[usize], values: Results) {
+        locals.iter().zip(values).for_each(|(&local, value)| self.values.locals[local] = value);
     }
 
     fn is_true(&self, value: &Value) -> bool {
@@ -132,47 +132,49 @@ impl<H: Host> Machine<'_, H> {
     #[inline(always)]
     fn with_memory<T>(&self, step: &Step, body: impl FnOnce(&[&[u8]], &mut [&mut [u8]]) -> T) -> T {
         let (mut inputs, mut outputs) = (SmallVec::<[_; 8]>::new(), SmallVec::<[_; 4]>::new());
-        // SAFETY: the slots stay as they are meanwhile, and nothing else refers to the outputs.
+        // SAFETY: the locals stay as they are meanwhile, and nothing else refers to the outputs.
         unsafe {
-            step.inputs.iter().for_each(|&slot| inputs.push(self.values.slots[slot].bytes()));
-            step.outputs.iter().for_each(|&slot| outputs.push(self.values.slots[slot].bytes_mut()));
+            step.inputs.iter().for_each(|&local| inputs.push(self.values.locals[local].bytes()));
+            step.outputs
+                .iter()
+                .for_each(|&local| outputs.push(self.values.locals[local].bytes_mut()));
         }
         body(&inputs, &mut outputs)
     }
 
     #[inline(never)]
     fn kernel(&mut self, kernel: &KernelStep, step: &Step) -> exla_kernels::Result<()> {
-        for (output, (&slot, &size)) in step.outputs.iter().zip(&kernel.sizes).enumerate() {
+        for (output, (&local, &size)) in step.outputs.iter().zip(&kernel.sizes).enumerate() {
             let destination =
                 kernel.destinations.iter().find(|destination| destination.0 == output);
             let mut value =
                 destination.and_then(|destination| self.values.take_vacant(destination.1));
             if output == 0 && value.is_none() {
                 let mut candidates = kernel.overwrites.iter().map(|&input| step.inputs[input]);
-                let spent = candidates.find(|&slot| self.values.slots[slot].is_writable(size));
-                value = spent.map(|slot| std::mem::take(&mut self.values.slots[slot]));
+                let spent = candidates.find(|&local| self.values.locals[local].is_writable(size));
+                value = spent.map(|local| std::mem::take(&mut self.values.locals[local]));
             }
-            self.values.slots[slot] = value.map_or_else(|| self.values.allocate(size), Ok)?;
+            self.values.locals[local] = value.map_or_else(|| self.values.allocate(size), Ok)?;
         }
         self.values.note_writes(&step.outputs);
         self.with_memory(step, |inputs, outputs| kernel.kernel.run(inputs, outputs))
     }
 
     fn shift(&mut self, shifts: &[Shift], step: &Step) {
-        let slots = &mut self.values.slots;
-        let offsets = shifts.iter().zip(&step.inputs[1..]).map(|(shift, &slot)| {
+        let locals = &mut self.values.locals;
+        let offsets = shifts.iter().zip(&step.inputs[1..]).map(|(shift, &local)| {
             // SAFETY: it is read at once.
-            let start = (index_of(&shift.start, unsafe { slots[slot].bytes() }).max(0) as usize)
+            let start = (index_of(&shift.start, unsafe { locals[local].bytes() }).max(0) as usize)
                 .min(shift.last);
             shift.stride.unsigned_abs() * if shift.stride < 0 { shift.last - start } else { start }
         });
-        slots[step.outputs[0]] = slots[step.inputs[0]].shifted(offsets.sum());
+        locals[step.outputs[0]] = locals[step.inputs[0]].shifted(offsets.sum());
     }
 
     #[inline(never)]
     fn switch(&mut self, blocks: &[Block], step: &Step) -> Result<(), H::Error> {
         // SAFETY: it is read at once.
-        let choice = unsafe { self.values.slots[step.inputs[0]].bytes() };
+        let choice = unsafe { self.values.locals[step.inputs[0]].bytes() };
         let choice = u32::from_ne_bytes(choice.try_into().expect("it is an s32 scalar")) as usize;
         let results = self.block(&blocks[choice.min(blocks.len() - 1)])?;
         self.fill(&step.outputs, results);
@@ -211,19 +213,19 @@ impl<H: Host> Machine<'_, H> {
         let (initial, captures) = step.inputs.split_at(step.outputs.len());
         self.fill(&step.outputs, self.copies(initial));
         self.values.empty(handed_over);
-        for (&slot, _) in step.outputs.iter().zip(&code.writes).filter(|(_, writes)| **writes) {
-            self.values.make_writable(slot)?;
-            self.values.note_writes(&[slot]);
+        for (&local, _) in step.outputs.iter().zip(&code.writes).filter(|(_, writes)| **writes) {
+            self.values.make_writable(local)?;
+            self.values.note_writes(&[local]);
         }
-        let slots = step.outputs.iter().chain(captures);
+        let locals = step.outputs.iter().chain(captures);
         let addresses: SmallVec<[_; 16]> =
-            slots.map(|&slot| self.values.slots[slot].address()).collect();
+            locals.map(|&local| self.values.locals[local].address()).collect();
         let (workspace, mut outcome) = (self.values.allocate(code.workspace.max(1))?, Ok(()));
         let mut proceed = || {
             outcome = self.host.proceed();
             outcome.is_ok()
         };
-        // SAFETY: each slot holds a whole tensor, and nothing else refers to those that are written.
+        // SAFETY: each local holds a whole tensor, and nothing else refers to those that are written.
         unsafe { code.run(&addresses, workspace.bytes_mut(), &mut proceed) }?;
         self.values.release(workspace);
         outcome
@@ -233,7 +235,7 @@ impl<H: Host> Machine<'_, H> {
     fn fold(&mut self, fold: &Fold, step: &Step) -> Result<(), H::Error> {
         let (out, [x, initial]) = (
             self.values.allocate(fold.runs.count() * fold.size)?,
-            [0, 1].map(|i| self.values.slots[step.inputs[i]].clone()),
+            [0, 1].map(|i| self.values.locals[step.inputs[i]].clone()),
         );
         // SAFETY: the memory has just been allocated.
         for (run, target) in unsafe { out.bytes_mut() }.chunks_exact_mut(fold.size).enumerate() {
@@ -248,14 +250,14 @@ impl<H: Host> Machine<'_, H> {
             target.copy_from_slice(unsafe { total.bytes() });
             self.values.release(total);
         }
-        self.values.slots[step.outputs[0]] = out;
+        self.values.locals[step.outputs[0]] = out;
         Ok(())
     }
 
     #[inline(never)]
     fn call(&mut self, call: usize, step: &Step) -> Result<(), H::Error> {
-        for (&slot, ty) in step.outputs.iter().zip(&self.plan.calls[call].results) {
-            self.values.slots[slot] = self.values.allocate(ty.byte_size())?;
+        for (&local, ty) in step.outputs.iter().zip(&self.plan.calls[call].results) {
+            self.values.locals[local] = self.values.allocate(ty.byte_size())?;
         }
         self.with_memory(step, |inputs, outputs| self.host.call(call, inputs, outputs))
     }

@@ -1,6 +1,6 @@
-//! The memory in a running plan's slots.
+//! The memory in a running plan's locals.
 //!
-//! The plan says when each slot is emptied. Several may refer to one block, through a view or a
+//! The plan says when each local is emptied. Several may refer to one block, through a view or a
 //! loop's state, so blocks are counted: the last reference frees one, and a sole one may overwrite it.
 
 use std::cell::Cell;
@@ -9,7 +9,7 @@ use std::rc::Rc;
 
 use exla_kernels::{Block, Result, copy_bytes};
 
-use crate::plan::Slot;
+use crate::plan::Local;
 
 /// Freed blocks up to this size are kept for the run. Larger ones go to the store that all runs share.
 const SPARE_UP_TO: usize = 64 << 10;
@@ -35,7 +35,7 @@ impl<'a> Argument<'a> {
     }
 
     /// Memory that the run may overwrite, and in which it leaves the result that is aliased to it.
-    /// It may be a slot that others read, so no reference covers it between the steps that write it.
+    /// It may be a local that others read, so no reference covers it between the steps that write it.
     ///
     /// # Safety
     /// It must be writable for `'a`, and overlap no other argument.
@@ -133,7 +133,7 @@ impl Value {
 }
 
 pub struct Values<'a> {
-    pub slots: Vec<Value>,
+    pub locals: Vec<Value>,
     arguments: &'a [Argument<'a>],
     spare: Vec<Value>,
     /// For each argument, its memory if it is lent and nothing refers to it any more.
@@ -143,20 +143,20 @@ pub struct Values<'a> {
 impl<'a> Values<'a> {
     pub fn new(
         count: usize,
-        constants: &'a [(Slot, Block)],
-        parameters: &[Slot],
+        constants: &'a [(Local, Block)],
+        parameters: &[Local],
         arguments: &'a [Argument<'a>],
     ) -> Self {
         assert_eq!(parameters.len(), arguments.len());
-        let mut slots = vec![Value::default(); count];
-        constants.iter().for_each(|(slot, block)| slots[*slot] = Value::borrowed(block));
-        for (position, (&slot, argument)) in parameters.iter().zip(arguments).enumerate() {
+        let mut locals = vec![Value::default(); count];
+        constants.iter().for_each(|(local, block)| locals[*local] = Value::borrowed(block));
+        for (position, (&local, argument)) in parameters.iter().zip(arguments).enumerate() {
             let storage = argument.is_lent.then(|| Storage::Lent(position).into());
-            slots[slot] = Value { storage, start: argument.start, len: argument.len };
+            locals[local] = Value { storage, start: argument.start, len: argument.len };
         }
         let lends = arguments.iter().any(|argument| argument.is_lent);
         Self {
-            slots,
+            locals,
             arguments,
             spare: Vec::new(),
             vacant: vec![None; if lends { arguments.len() } else { 0 }],
@@ -172,23 +172,23 @@ impl<'a> Values<'a> {
         Block::new(size).map(Value::from)
     }
 
-    /// Gives a slot a copy of its value, unless it alone refers to that.
-    pub fn make_writable(&mut self, slot: Slot) -> Result<()> {
-        let size = self.slots[slot].len;
-        if !self.slots[slot].is_writable(size) {
+    /// Gives a local a copy of its value, unless it alone refers to that.
+    pub fn make_writable(&mut self, local: Local) -> Result<()> {
+        let size = self.locals[local].len;
+        if !self.locals[local].is_writable(size) {
             let copy = self.allocate(size)?;
-            // SAFETY: the slot keeps its value, and the copy has just been allocated.
-            unsafe { copy_bytes(self.slots[slot].bytes(), copy.bytes_mut()) };
-            self.slots[slot] = copy;
+            // SAFETY: the local keeps its value, and the copy has just been allocated.
+            unsafe { copy_bytes(self.locals[local].bytes(), copy.bytes_mut()) };
+            self.locals[local] = copy;
         }
         Ok(())
     }
 
-    /// Notes that a step is about to write to these slots.
+    /// Notes that a step is about to write to these locals.
     #[inline]
-    pub fn note_writes(&self, slots: &[Slot]) {
+    pub fn note_writes(&self, locals: &[Local]) {
         if !self.vacant.is_empty() {
-            let lenders = slots.iter().filter_map(|&slot| self.slots[slot].lender());
+            let lenders = locals.iter().filter_map(|&local| self.locals[local].lender());
             lenders.for_each(|position| self.arguments[position].is_overwritten.set(true));
         }
     }
@@ -215,9 +215,9 @@ impl<'a> Values<'a> {
     }
 
     #[inline]
-    pub fn empty(&mut self, slots: &[Slot]) {
-        for &slot in slots {
-            let value = std::mem::take(&mut self.slots[slot]);
+    pub fn empty(&mut self, locals: &[Local]) {
+        for &local in locals {
+            let value = std::mem::take(&mut self.locals[local]);
             self.release(value);
         }
     }

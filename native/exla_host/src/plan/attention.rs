@@ -1,4 +1,4 @@
-//! Joins a product, the chain that reads it, and a product that reads the chain into one step, which
+//! Joins a matmul, the chain that reads it, and a matmul that reads the chain into one step, which
 //! works on a block of rows at a time. That is attention, however its scale, masks and softmax are
 //! written, and its scores are then never stored whole.
 
@@ -8,7 +8,7 @@ use exla_graph::rewrite::Log;
 use exla_graph::{Dims, Dot, Op, TensorType, other_axes};
 use exla_kernels::{ChainBuilder, Pipeline, Source, Stage, Strided, View, thread_count};
 
-use super::steps::{Action, Block, Slot, Slots, Step};
+use super::steps::{Action, Block, Local, Locals, Step};
 
 const NAME: &str = "attention";
 /// About the bytes of a block's scores. They stay in the second-level cache.
@@ -16,14 +16,14 @@ const BLOCK_BYTES: usize = 192 << 10;
 /// Each block packs its keys and values anew, which must be shared by enough rows.
 const FEWEST_ROWS: usize = 48;
 
-/// What a batch of products, or a chain with one output that reads one, was prepared from.
+/// What a batch of matmuls, or a chain with one output that reads one, was prepared from.
 pub enum Origin {
-    Product { dot: Box<Dot>, factors: Box<[Strided; 2]>, result: TensorType },
+    Matmul { dot: Box<Dot>, factors: Box<[Strided; 2]>, result: TensorType },
     Chain { chain: Box<ChainBuilder>, result: TensorType },
 }
 
 /// The origins of steps, by their outputs, each with its work.
-pub type Origins = HashMap<Slot, (Origin, u64)>;
+pub type Origins = HashMap<Local, (Origin, u64)>;
 
 pub fn join(main: &mut Block, origins: &Origins, log: &mut Log) {
     if log.allows(NAME) {
@@ -33,15 +33,15 @@ pub fn join(main: &mut Block, origins: &Origins, log: &mut Log) {
     }
 }
 
-fn count_reads(block: &Block, reads: &mut HashMap<Slot, usize>) {
+fn count_reads(block: &Block, reads: &mut HashMap<Local, usize>) {
     let inputs = block.steps.iter().flat_map(|step| &step.inputs);
-    inputs.chain(&block.results).for_each(|&slot| *reads.entry(slot).or_default() += 1);
+    inputs.chain(&block.results).for_each(|&local| *reads.entry(local).or_default() += 1);
     let inner = block.steps.iter().flat_map(|step| step.action.blocks());
     inner.for_each(|block| count_reads(block, reads));
 }
 
 fn join_in(block: &mut Block, finder: &Finder<'_>, log: &mut Log) {
-    // The step that reads each slot. A step may be put off until then, but not past an effect.
+    // The step that reads each local. A step may be put off until then, but not past an effect.
     let (mut readers, mut joined) = (HashMap::new(), vec![false; block.steps.len()]);
     for at in (0..block.steps.len()).rev() {
         let is_pure = matches!(block.steps[at].action, Action::Kernel(_) | Action::Shift(_));
@@ -53,12 +53,12 @@ fn join_in(block: &mut Block, finder: &Finder<'_>, log: &mut Log) {
         }
         let Some((members, pipeline, inputs)) = finder.starting_at(at, &block.steps, &readers)
         else {
-            readers.extend(block.steps[at].inputs.iter().map(|&slot| (slot, at)));
+            readers.extend(block.steps[at].inputs.iter().map(|&local| (local, at)));
             continue;
         };
         // No other pipeline may take a step of this one.
         for member in members {
-            block.steps[member].inputs.iter().for_each(|slot| _ = readers.remove(slot));
+            block.steps[member].inputs.iter().for_each(|local| _ = readers.remove(local));
         }
         let Step { action: Action::Kernel(step), inputs: old, .. } = &mut block.steps[members[2]]
         else {
@@ -74,7 +74,7 @@ fn join_in(block: &mut Block, finder: &Finder<'_>, log: &mut Log) {
 
 struct Finder<'a> {
     origins: &'a Origins,
-    reads: HashMap<Slot, usize>,
+    reads: HashMap<Local, usize>,
 }
 
 impl Finder<'_> {
@@ -83,19 +83,19 @@ impl Finder<'_> {
         &self,
         first: usize,
         steps: &[Step],
-        readers: &HashMap<Slot, usize>,
-    ) -> Option<([usize; 3], Pipeline, Slots)> {
+        readers: &HashMap<Local, usize>,
+    ) -> Option<([usize; 3], Pipeline, Locals)> {
         let origin = |at: usize| self.origins.get(steps[at].outputs.first()?);
         let only_reader = |at: usize| {
-            let slot = &steps[at].outputs[0];
-            readers.get(slot).copied().filter(|_| self.reads[slot] == 1)
+            let local = &steps[at].outputs[0];
+            readers.get(local).copied().filter(|_| self.reads[local] == 1)
         };
-        let (Origin::Product { result, .. }, _) = origin(first)? else { return None };
+        let (Origin::Matmul { result, .. }, _) = origin(first)? else { return None };
         let second = only_reader(first)?;
         let (Origin::Chain { chain, .. }, _) = origin(second)? else { return None };
         let (dims, inputs) = chain.layout();
         let passed =
-            steps[second].inputs.iter().position(|&slot| slot == steps[first].outputs[0])?;
+            steps[second].inputs.iter().position(|&local| local == steps[first].outputs[0])?;
         let is_whole = |x: &Strided| {
             x.view.dims()[..] == *dims && x.view.offset == 0 && x.view.is_contiguous()
         };
@@ -106,7 +106,7 @@ impl Finder<'_> {
             return None;
         }
         let third = only_reader(second)?;
-        let (Origin::Product { dot, factors, .. }, _) = origin(third)? else { return None };
+        let (Origin::Matmul { dot, factors, .. }, _) = origin(third)? else { return None };
         let keeps_rows = steps[third].inputs[0] == steps[second].outputs[0]
             && is_whole(&factors[0])
             && dot.left_contract[..] == [dims.len() - 1]
@@ -116,7 +116,7 @@ impl Finder<'_> {
         }
 
         let (cut, members) = (Cut::of(result)?, [first, second, third]);
-        let (mut stages, mut inputs, mut work, mut previous) = (Vec::new(), Slots::new(), 0, None);
+        let (mut stages, mut inputs, mut work, mut previous) = (Vec::new(), Locals::new(), 0, None);
         for at in members {
             let (origin, own_work) = origin(at)?;
             stages.push(cut.stage(origin, &steps[at].inputs, previous, &mut inputs)?);
@@ -178,12 +178,12 @@ impl Cut {
     fn stage(
         &self,
         origin: &Origin,
-        slots: &[Slot],
-        previous: Option<Slot>,
-        inputs: &mut Slots,
+        locals: &[Local],
+        previous: Option<Local>,
+        inputs: &mut Locals,
     ) -> Option<Stage> {
         let (operands, result): (Option<Vec<_>>, _) = match origin {
-            Origin::Product { dot, factors, result } => {
+            Origin::Matmul { dot, factors, result } => {
                 let axes = result_axes(dot, factors);
                 let side = |i: usize| self.operand(&factors[i], axes.iter().map(|pair| pair[i]));
                 ([0, 1].into_iter().map(side).collect(), result)
@@ -197,7 +197,7 @@ impl Cut {
         let block = self.first_block(result);
         let size = block.byte_size();
         let kernel = match origin {
-            Origin::Product { dot, factors, .. } => {
+            Origin::Matmul { dot, factors, .. } => {
                 let factors =
                     [0, 1].map(|i| Strided { element: factors[i].element, view: views[i].clone() });
                 let types = factors
@@ -210,18 +210,18 @@ impl Cut {
                 Box::new(chain.with_views(block.dims(), views.into_iter()).finish())
             }
         };
-        let source = |(&slot, steps)| match previous == Some(slot) {
+        let source = |(&local, steps)| match previous == Some(local) {
             true => Source::Previous,
             false => {
-                inputs.push(slot);
+                inputs.push(local);
                 Source::Input { index: inputs.len() - 1, steps }
             }
         };
-        Some(Stage { kernel, sources: slots.iter().zip(steps).map(source).collect(), size })
+        Some(Stage { kernel, sources: locals.iter().zip(steps).map(source).collect(), size })
     }
 }
 
-/// For each axis of a product's result, the axis of each factor that it runs along.
+/// For each axis of a matmul's result, the axis of each factor that it runs along.
 fn result_axes(dot: &Dot, [left, right]: &[Strided; 2]) -> Vec<[Option<usize>; 2]> {
     let free = |x: &Strided, batch: &[usize], contract: &[usize]| {
         other_axes(x.view.axes.len(), &[batch, contract].concat()).into_iter().map(Some)

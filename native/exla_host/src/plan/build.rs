@@ -42,7 +42,7 @@ impl Plan {
 
         let (owned, lent) = (
             main.parameters.clone(),
-            aliases.iter().map(|alias| parameters[alias.0].slot).collect(),
+            aliases.iter().map(|alias| parameters[alias.0].local).collect(),
         );
         lifetimes::assign(&mut main, &owned, &lent);
         let wanted: HashMap<_, _> =
@@ -50,8 +50,9 @@ impl Plan {
         for step in &mut main.steps {
             if let Action::Kernel(kernel) = &mut step.action {
                 let each = step.outputs.iter().enumerate();
-                kernel.destinations =
-                    each.filter_map(|(output, slot)| Some((output, *wanted.get(slot)?))).collect();
+                kernel.destinations = each
+                    .filter_map(|(output, local)| Some((output, *wanted.get(local)?)))
+                    .collect();
             }
         }
 
@@ -62,16 +63,16 @@ impl Plan {
         let mut made: HashSet<_> =
             main.steps.iter().flat_map(|step| step.outputs.clone()).collect();
         let copied = (results.iter().zip(&main.results))
-            .filter(|(_, slot)| !made.remove(slot) || !aliases.is_empty())
+            .filter(|(_, local)| !made.remove(local) || !aliases.is_empty())
             .fold(0u64, |sum, (ty, _)| sum.saturating_add(ty.byte_size() as u64 / 4));
         Ok(Self {
             least_memory: lifetimes::least_memory(&main),
             main,
-            slot_count: builder.slots.len(),
+            local_count: builder.locals.len(),
             constants: builder
                 .constants
                 .into_iter()
-                .filter(|(slot, _)| read.contains(slot))
+                .filter(|(local, _)| read.contains(local))
                 .collect(),
             aliases: aliases.into(),
             calls: builder.calls,

@@ -9,7 +9,7 @@ use exla_kernels::{Block, Kernel, Result, Strided, View};
 use smallvec::SmallVec;
 
 use super::attention::{Origin, Origins};
-use super::steps::{Action, Call, KernelStep, Slot, Slots, Step};
+use super::steps::{Action, ExternalCall, KernelStep, Local, Locals, Step};
 
 /// An op on constants is done while planning, if it has no more work and makes no more bytes.
 const FOLDED_WORK: u64 = 1 << 22;
@@ -19,20 +19,20 @@ const UNTOUCHED_FROM: usize = 256 << 10;
 /// What starting a step costs, as `exla_graph::work` counts it.
 const STEP_WORK: u64 = 512;
 
-/// A value, as a view on the memory in a slot.
+/// A value, as a view on the memory in a local.
 #[derive(Clone)]
 pub struct Location {
-    pub slot: Slot,
+    pub local: Local,
     pub strided: Strided,
 }
 
 impl Location {
-    pub fn whole(slot: Slot, ty: &TensorType) -> Self {
-        Self { slot, strided: Strided::dense(ty) }
+    pub fn whole(local: Local, ty: &TensorType) -> Self {
+        Self { local, strided: Strided::dense(ty) }
     }
 
     pub fn viewed(&self, view: View) -> Self {
-        Self { slot: self.slot, strided: Strided { element: self.strided.element, view } }
+        Self { local: self.local, strided: Strided { element: self.strided.element, view } }
     }
 
     pub fn view(&self) -> &View {
@@ -45,11 +45,11 @@ impl Location {
     }
 }
 
-pub struct SlotFacts {
-    /// The bytes that it holds, unless it is part of another slot's memory.
+pub struct LocalFacts {
+    /// The bytes that it holds, unless it is part of another local's memory.
     pub size: Option<usize>,
-    /// The slot whose memory it is in, which may be itself.
-    pub root: Slot,
+    /// The local whose memory it is in, which may be itself.
+    pub root: Local,
 }
 
 pub struct Builder<'a> {
@@ -60,16 +60,16 @@ pub struct Builder<'a> {
     moved: Vec<(ValueId, Location)>,
     /// How many uses of each value are still to be planned.
     pub remaining: Vec<u32>,
-    /// For each slot, the values that are views on a small part of it.
-    pub parts: HashMap<Slot, Vec<ValueId>>,
-    pub slots: Vec<SlotFacts>,
-    pub constants: HashMap<Slot, Block>,
+    /// For each local, the values that are views on a small part of it.
+    pub parts: HashMap<Local, Vec<ValueId>>,
+    pub locals: Vec<LocalFacts>,
+    pub constants: HashMap<Local, Block>,
     pub steps: Vec<Step>,
-    pub calls: Vec<Call>,
+    pub calls: Vec<ExternalCall>,
     pub origins: Origins,
     pub work: Option<u64>,
     pub bytes_made: usize,
-    /// Whether products may absorb the ops after them, and how many have.
+    /// Whether matmuls may absorb the ops after them, and how many have.
     pub has_epilogues: bool,
     pub epilogues: usize,
     pub log: Log,
@@ -77,7 +77,7 @@ pub struct Builder<'a> {
 
 impl<'a> Builder<'a> {
     pub fn new(graph: &'a Graph, checks: &'a IndexChecks, uses: Vec<u32>, log: &Log) -> Self {
-        let (moved, parts, slots, constants, steps, calls, origins) = Default::default();
+        let (moved, parts, locals, constants, steps, calls, origins) = Default::default();
         let locations = vec![None; graph.value_count()];
         Self {
             graph,
@@ -86,7 +86,7 @@ impl<'a> Builder<'a> {
             moved,
             remaining: uses,
             parts,
-            slots,
+            locals,
             constants,
             steps,
             calls,
@@ -99,19 +99,19 @@ impl<'a> Builder<'a> {
         }
     }
 
-    pub fn slot(&mut self, size: Option<usize>) -> Slot {
-        self.slots.push(SlotFacts { size, root: self.slots.len() });
-        self.slots.len() - 1
+    pub fn local(&mut self, size: Option<usize>) -> Local {
+        self.locals.push(LocalFacts { size, root: self.locals.len() });
+        self.locals.len() - 1
     }
 
     pub fn fresh(&mut self, ty: &TensorType) -> Location {
-        Location::whole(self.slot(Some(ty.byte_size())), ty)
+        Location::whole(self.local(Some(ty.byte_size())), ty)
     }
 
     pub fn bind(&mut self, id: ValueId, location: Location) {
-        let root = self.slots[location.slot].root;
+        let root = self.locals[location.local].root;
         let size = self.graph.ty(id).byte_size();
-        if self.slots[root].size.is_some_and(|whole| 2 * size <= whole) {
+        if self.locals[root].size.is_some_and(|whole| 2 * size <= whole) {
             self.parts.entry(root).or_default().push(id);
         }
         if let Some(earlier) = self.locations[id].replace(location) {
@@ -119,7 +119,7 @@ impl<'a> Builder<'a> {
         }
     }
 
-    /// Constants get their slots when they are first asked for.
+    /// Constants get their locals when they are first asked for.
     pub fn locate(&mut self, id: ValueId) -> Result<Location> {
         if let (None, Node::Constant(ty, bytes)) =
             (&self.locations[id], &self.graph.definition(id).node)
@@ -129,7 +129,7 @@ impl<'a> Builder<'a> {
             block.copy_from_slice(bytes);
             let scalar = TensorType::scalar(ty.element());
             let stored = self.fresh(if fills { &scalar } else { ty });
-            self.constants.insert(stored.slot, block);
+            self.constants.insert(stored.local, block);
             if fills && ty.element().is_packed() {
                 let op = Op::Broadcast { dims: ty.dims().into(), axes: Default::default() };
                 return Ok(self.op(&op, &[stored], std::slice::from_ref(ty))?.remove(0));
@@ -152,22 +152,22 @@ impl<'a> Builder<'a> {
         Ok((std::mem::replace(&mut self.steps, outer), value))
     }
 
-    pub fn push(&mut self, action: Action, inputs: Slots, outputs: Slots) {
-        self.steps.push(Step { action, inputs, outputs, dying: Slots::new() });
+    pub fn push(&mut self, action: Action, inputs: Locals, outputs: Locals) {
+        self.steps.push(Step { action, inputs, outputs, dying: Locals::new() });
     }
 
     /// Adds a step, or runs it now if its inputs are constants.
     pub fn kernel(
         &mut self,
         kernel: Box<dyn Kernel>,
-        inputs: Slots,
+        inputs: Locals,
         results: &[TensorType],
         work: u64,
     ) -> Result<Vec<Location>> {
         let outputs: Vec<_> = results.iter().map(|ty| self.fresh(ty)).collect();
         let sizes: SmallVec<[_; 2]> = results.iter().map(TensorType::byte_size).collect();
         let known: Option<Vec<_>> =
-            inputs.iter().map(|slot| self.constants.get(slot).map(|block| &block[..])).collect();
+            inputs.iter().map(|local| self.constants.get(local).map(|block| &block[..])).collect();
         if let Some(known) =
             known.filter(|_| work <= FOLDED_WORK && sizes.iter().sum::<usize>() <= FOLDED_BYTES)
         {
@@ -177,22 +177,23 @@ impl<'a> Builder<'a> {
                 &known,
                 &mut blocks.iter_mut().map(|block| &mut block[..]).collect::<Vec<_>>(),
             )?;
-            self.constants.extend(outputs.iter().map(|output| output.slot).zip(blocks));
+            self.constants.extend(outputs.iter().map(|output| output.local).zip(blocks));
             return Ok(outputs);
         }
-        self.push_kernel(kernel, inputs, outputs.iter().map(|output| output.slot).collect(), work);
+        self.push_kernel(kernel, inputs, outputs.iter().map(|output| output.local).collect(), work);
         Ok(outputs)
     }
 
-    /// Adds a step whose outputs are whole slots.
+    /// Adds a step whose outputs are whole locals.
     pub fn push_kernel(
         &mut self,
         kernel: Box<dyn Kernel>,
-        inputs: Slots,
-        outputs: Slots,
+        inputs: Locals,
+        outputs: Locals,
         work: u64,
     ) {
-        let sizes: SmallVec<_> = outputs.iter().filter_map(|&slot| self.slots[slot].size).collect();
+        let sizes: SmallVec<_> =
+            outputs.iter().filter_map(|&local| self.locals[local].size).collect();
         self.work = self.work.map(|total| total.saturating_add(work).saturating_add(STEP_WORK));
         self.bytes_made = sizes.iter().fold(self.bytes_made, |sum, &size| sum.saturating_add(size));
         let step = KernelStep {
@@ -213,7 +214,7 @@ impl<'a> Builder<'a> {
     ) -> Result<Vec<Location>> {
         let types: Vec<_> = operands.iter().map(Location::ty).collect();
         let types: Vec<_> = types.iter().collect();
-        let (mut inputs, mut views) = (Slots::new(), Vec::new());
+        let (mut inputs, mut views) = (Locals::new(), Vec::new());
         let others_viewed = exla_kernels::reads_views(op, 2, &types, &results[0]);
         for (index, operand) in operands.iter().enumerate() {
             let viewed = if index < 2 {
@@ -226,7 +227,7 @@ impl<'a> Builder<'a> {
             } else {
                 self.copy(operand)?
             };
-            inputs.push(operand.slot);
+            inputs.push(operand.local);
             views.push(operand.strided);
         }
         let kernel = exla_kernels::prepare(op, &views, &types, results);
@@ -242,8 +243,8 @@ impl<'a> Builder<'a> {
             && !dot.left_batch.is_empty()
             && types.iter().all(lies_ready)
         {
-            let origin = Origin::Product { dot: dot.clone(), factors, result: results[0].clone() };
-            self.origins.insert(outputs[0].slot, (origin, work));
+            let origin = Origin::Matmul { dot: dot.clone(), factors, result: results[0].clone() };
+            self.origins.insert(outputs[0].local, (origin, work));
         }
         Ok(outputs)
     }
@@ -253,18 +254,22 @@ impl<'a> Builder<'a> {
         let (length, stride) = *x.view().merged().axes.last().expect("there is an axis");
         let has_long_runs = length >= 32 && stride.abs() <= 1;
         let work = ty.byte_size() as u64 / if has_long_runs { 4 } else { 1 };
-        Ok(self.kernel(kernel, [x.slot][..].into(), &[ty], work)?.remove(0))
+        Ok(self.kernel(kernel, [x.local][..].into(), &[ty], work)?.remove(0))
     }
 
     /// If `x` is a large tensor of zeros, a dense one whose pages take no memory until they are written.
     /// That suits a cache, of which a run may fill only a small part.
     pub fn untouched_zeros(&mut self, x: &Location) -> Option<Location> {
-        let (ty, bytes) = (x.ty(), self.constants.get(&x.slot)?);
+        let (ty, bytes) = (x.ty(), self.constants.get(&x.local)?);
         let suits = ty.byte_size() >= UNTOUCHED_FROM && x.view().span().len() == 1;
         (suits && bytes.iter().all(|&byte| byte == 0)).then(|| {
             let zeros = self.fresh(&ty);
             self.bytes_made = self.bytes_made.saturating_add(ty.byte_size());
-            self.push(Action::Zeros(ty.byte_size()), Slots::new(), Slots::from_elem(zeros.slot, 1));
+            self.push(
+                Action::Zeros(ty.byte_size()),
+                Locals::new(),
+                Locals::from_elem(zeros.local, 1),
+            );
             zeros
         })
     }
@@ -279,12 +284,12 @@ impl<'a> Builder<'a> {
 
     pub fn is_whole(&self, x: &Location) -> bool {
         let size = (x.view().count() * x.strided.element.bits()).div_ceil(8);
-        x.view().offset == 0 && x.view().is_contiguous() && self.slots[x.slot].size == Some(size)
+        x.view().offset == 0 && x.view().is_contiguous() && self.locals[x.local].size == Some(size)
     }
 
-    /// A slot that holds the value, densely, and nothing else.
-    pub fn whole(&mut self, x: &Location) -> Result<Slot> {
-        Ok(if self.is_whole(x) { x.slot } else { self.copy(x)?.slot })
+    /// A local that holds the value, densely, and nothing else.
+    pub fn whole(&mut self, x: &Location) -> Result<Local> {
+        Ok(if self.is_whole(x) { x.local } else { self.copy(x)?.local })
     }
 
     pub fn convert(&mut self, x: Location, element: ElementType) -> Result<Location> {

@@ -11,7 +11,7 @@ use exla_kernels::{ChainBuilder, Register, Result};
 
 use super::attention::Origin;
 use super::builder::{Builder, Location};
-use super::steps::Slots;
+use super::steps::Locals;
 
 /// More ops in one group would keep more values than the cache holds.
 const MOST_MEMBERS: usize = 96;
@@ -240,11 +240,11 @@ fn plan_chain(
             }
             let (element, is_uniform) = (x.strided.element, x.view().span().len() == 1);
             let same = |(known, _): &&(Location, _)| {
-                (known.slot, known.strided.element, known.view()) == (x.slot, element, x.view())
+                (known.local, known.strided.element, known.view()) == (x.local, element, x.view())
             };
             sources.push(
                 match (
-                    builder.constants.get(&x.slot).filter(|_| is_uniform),
+                    builder.constants.get(&x.local).filter(|_| is_uniform),
                     inputs.iter().find(same),
                 ) {
                     (Some(bytes), _) => chain.constant(
@@ -280,17 +280,17 @@ fn plan_chain(
             chain.output(registers[id])
         }
     }
-    let slots: Slots = inputs.iter().map(|(x, _)| x.slot).collect();
-    let reads_product =
-        |slot| matches!(builder.origins.get(slot), Some((Origin::Product { .. }, _)));
+    let locals: Locals = inputs.iter().map(|(x, _)| x.local).collect();
+    let reads_matmul =
+        |local| matches!(builder.origins.get(local), Some((Origin::Matmul { .. }, _)));
     let origin = match (outputs, types) {
-        ([(_, Role::Full)], [result]) if slots.iter().any(reads_product) => {
+        ([(_, Role::Full)], [result]) if locals.iter().any(reads_matmul) => {
             Some(Origin::Chain { chain: chain.clone().into(), result: result.clone() })
         }
         _ => None,
     };
-    let locations = builder.kernel(Box::new(chain.finish()), slots, types, work)?;
-    builder.origins.extend(origin.map(|origin| (locations[0].slot, (origin, work))));
+    let locations = builder.kernel(Box::new(chain.finish()), locals, types, work)?;
+    builder.origins.extend(origin.map(|origin| (locations[0].local, (origin, work))));
     Ok(locations)
 }
 

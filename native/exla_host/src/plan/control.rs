@@ -8,7 +8,7 @@ use exla_kernels::{Result, View};
 
 use super::builder::{Builder, Location};
 use super::chains::{self, Chains};
-use super::steps::{Action, Block, Call, Callee, Fold, Slot, Slots};
+use super::steps::{Action, Block, Callee, ExternalCall, Fold, Local, Locals};
 use super::{epilogues, ops};
 use crate::jit::{self, CompiledLoop, Site};
 
@@ -65,7 +65,7 @@ pub fn plan_block(
         each.collect::<Result<Vec<_>>>()
     })?;
     builder.parts = outer_parts;
-    let parameters = parameters.iter().map(|parameter| parameter.slot).collect();
+    let parameters = parameters.iter().map(|parameter| parameter.local).collect();
     Ok(Block { parameters, steps, results, ..Block::default() })
 }
 
@@ -82,7 +82,7 @@ fn unpacked(builder: &mut Builder<'_>, x: Location) -> Result<Location> {
     builder.convert(x, element)
 }
 
-fn whole_slots(builder: &mut Builder<'_>, values: &[ValueId]) -> Result<Slots> {
+fn whole_locals(builder: &mut Builder<'_>, values: &[ValueId]) -> Result<Locals> {
     values.iter().map(|&id| builder.locate(id).and_then(|x| builder.whole(&x))).collect()
 }
 
@@ -110,15 +110,15 @@ fn plan_entry(
             let condition = builder.whole(&condition)?;
             let then = plan_block(builder, scopes, (child, then), &[], as_it_is)?;
             let otherwise = plan_block(builder, scopes, (child + 1, otherwise), &[], as_it_is)?;
-            (Action::Branch([then, otherwise].into()), Slots::from_elem(condition, 1))
+            (Action::Branch([then, otherwise].into()), Locals::from_elem(condition, 1))
         }
         Node::While([condition, body]) => {
             let mut inputs = initial_state(builder, entry, body)?;
             let site = Site { graph, scopes, checks: builder.checks, entry, child };
-            let (compiled, handed_over) = (compile(builder, &site), Slots::new());
+            let (compiled, handed_over) = (compile(builder, &site), Locals::new());
             builder.work = None;
             if let Some(code) = compiled {
-                inputs.extend(whole_slots(builder, &code.captures)?);
+                inputs.extend(whole_locals(builder, &code.captures)?);
                 (Action::Compiled { code: code.into(), handed_over }, inputs)
             } else {
                 let condition =
@@ -128,7 +128,7 @@ fn plan_entry(
             }
         }
         Node::Switch(cases) => {
-            let choice = whole_slots(builder, operands)?;
+            let choice = whole_locals(builder, operands)?;
             let each =
                 (child..).zip(cases).map(|case| plan_block(builder, scopes, case, &[], as_it_is));
             (Action::Switch(each.collect::<Result<_>>()?), choice)
@@ -141,21 +141,21 @@ fn plan_entry(
             unreachable!("parameters are bound by their regions, and constants when they are used")
         }
     };
-    builder.push(action, inputs, outputs.iter().map(|output| output.slot).collect());
+    builder.push(action, inputs, outputs.iter().map(|output| output.local).collect());
     Ok(outputs)
 }
 
 /// A loop that may end early may never write most of a tensor that it fills slice by slice.
-fn initial_state(builder: &mut Builder<'_>, entry: &Entry, body: &Region) -> Result<Slots> {
-    let (graph, mut slots) = (builder.graph, Slots::new());
+fn initial_state(builder: &mut Builder<'_>, entry: &Entry, body: &Region) -> Result<Locals> {
+    let (graph, mut locals) = (builder.graph, Locals::new());
     let may_end_early = counter(graph, entry).is_none();
     for (at, &id) in entry.operands.iter().enumerate() {
         let is_filled = matches!(graph.op_of(body.results[at]), Some((Op::PutSlice, operands)) if operands[0] == body.parameters[at]);
         let x = builder.locate(id)?;
         let zeros = (may_end_early && is_filled).then(|| builder.untouched_zeros(&x)).flatten();
-        slots.push(builder.whole(&zeros.unwrap_or(x))?);
+        locals.push(builder.whole(&zeros.unwrap_or(x))?);
     }
-    Ok(slots)
+    Ok(locals)
 }
 
 fn compile(builder: &mut Builder<'_>, site: &Site<'_>) -> Option<CompiledLoop> {
@@ -175,11 +175,11 @@ fn plan_call(
     callee: Callee,
     operands: &[ValueId],
     results: Vec<TensorType>,
-) -> Result<(Action, Slots)> {
+) -> Result<(Action, Locals)> {
     let types = operands.iter().map(|&id| builder.graph.ty(id).clone()).collect();
-    builder.calls.push(Call { callee, operands: types, results });
+    builder.calls.push(ExternalCall { callee, operands: types, results });
     builder.work = None;
-    Ok((Action::Call(builder.calls.len() - 1), whole_slots(builder, operands)?))
+    Ok((Action::Call(builder.calls.len() - 1), whole_locals(builder, operands)?))
 }
 
 /// A reducer of elementwise ops works on all results at once. Any other runs for each by itself.
@@ -223,7 +223,7 @@ fn plan_fold(
     let accumulator =
         TensorType::from_dims(element, lanes.dims()).expect("it is no larger than the result");
     let parameters = [
-        Location { slot: builder.slot(None), ..x.viewed(lanes.clone()) },
+        Location { local: builder.local(None), ..x.viewed(lanes.clone()) },
         builder.fresh(&accumulator),
     ];
     let body = if together {
@@ -236,9 +236,9 @@ fn plan_fold(
             chains::plan_lanes(builder, entries, reducer.results[0], &accumulator)
         })?;
         Block {
-            parameters: parameters.iter().map(|x| x.slot).collect(),
+            parameters: parameters.iter().map(|x| x.local).collect(),
             steps,
-            results: vec![result.slot],
+            results: vec![result.local],
             ..Block::default()
         }
     } else {
@@ -251,10 +251,14 @@ fn plan_fold(
     };
     let runs = in_bytes(if together { View::dense(&[]) } else { runs });
     let fold = Fold { body, runs, steps: in_bytes(steps), size: accumulator.byte_size() };
-    let initial: Slot =
+    let initial: Local =
         builder.whole(&initial.viewed(initial.view().broadcast_to(&lanes.dims())))?;
     let output = builder.fresh(&result.with_element(element));
-    builder.push(Action::Fold(fold.into()), [x.slot, initial][..].into(), [output.slot][..].into());
+    builder.push(
+        Action::Fold(fold.into()),
+        [x.local, initial][..].into(),
+        [output.local][..].into(),
+    );
     builder.work = None;
     builder.convert(output, result.element())
 }

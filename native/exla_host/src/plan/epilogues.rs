@@ -1,5 +1,5 @@
-//! Lets a product or a convolution absorb the arithmetic that follows it: a bias, a batch norm, a
-//! residual, a ReLU. The product is put off until the last of those ops, when all operands exist.
+//! Lets a matmul or a convolution absorb the arithmetic that follows it: a bias, a batch norm, a
+//! residual, a ReLU. The matmul is put off until the last of those ops, when all operands exist.
 
 use std::collections::HashMap;
 
@@ -23,18 +23,18 @@ pub fn is_barrier(entry: &Entry) -> bool {
     }
 }
 
-/// A batch of products is left to [attention](super::attention).
+/// A batch of matmuls is left to [attention](super::attention).
 fn may_lead(graph: &Graph, entry: &Entry) -> bool {
-    let is_product = match &entry.node {
+    let is_matmul = match &entry.node {
         Node::Op(Op::Dot(dot), _) => dot.left_batch.is_empty(),
         node => matches!(node, Node::Op(Op::Conv(_), _)),
     };
     let result = || graph.ty(entry.values.start);
-    is_product && result().element() == F32 && result().count() >= FEWEST_RESULTS
+    is_matmul && result().element() == F32 && result().count() >= FEWEST_RESULTS
 }
 
 /// Groups a scope's entries, in the order in which to plan them. Each group is one entry, or a
-/// product with the ops that follow it, each of which is the only use of the one before.
+/// matmul with the ops that follow it, each of which is the only use of the one before.
 pub fn group(builder: &Builder<'_>, entries: &[usize]) -> Vec<Vec<usize>> {
     use Binary::*;
     let (graph, mut groups) = (builder.graph, Vec::<Vec<usize>>::with_capacity(entries.len()));
@@ -61,21 +61,21 @@ pub fn group(builder: &Builder<'_>, entries: &[usize]) -> Vec<Vec<usize>> {
     groups
 }
 
-/// Plans the product that leads a group, with as many of the others as its kernel absorbs. Gives the
+/// Plans the matmul that leads a group, with as many of the others as its kernel absorbs. Gives the
 /// number of entries that it has planned, which is none if the kernel has no epilogue.
 pub fn plan(builder: &mut Builder<'_>, chains: &mut Chains, group: &[usize]) -> Result<usize> {
     let graph = builder.graph;
-    let (product, mut last) = (&graph.entries()[group[0]], graph.entries()[group[0]].values.start);
-    let (Node::Op(op, _), result) = (&product.node, graph.ty(last)) else { return Ok(0) };
-    let types: Vec<_> = product.operands.iter().map(|&id| graph.ty(id)).collect();
+    let (matmul, mut last) = (&graph.entries()[group[0]], graph.entries()[group[0]].values.start);
+    let (Node::Op(op, _), result) = (&matmul.node, graph.ty(last)) else { return Ok(0) };
+    let types: Vec<_> = matmul.operands.iter().map(|&id| graph.ty(id)).collect();
     if !exla_kernels::reads_views(op, 0, &types, result) {
         return Ok(0);
     }
-    chains.close_for(builder, &product.operands)?;
+    chains.close_for(builder, &matmul.operands)?;
     let factors =
-        product.operands.iter().map(|&id| builder.locate(id)).collect::<Result<Vec<_>>>()?;
-    let (mut inputs, views): (super::steps::Slots, Vec<_>) =
-        factors.into_iter().map(|x| (x.slot, x.strided)).unzip();
+        matmul.operands.iter().map(|&id| builder.locate(id)).collect::<Result<Vec<_>>>()?;
+    let (mut inputs, views): (super::steps::Locals, Vec<_>) =
+        factors.into_iter().map(|x| (x.local, x.strided)).unzip();
     let results = std::slice::from_ref(result);
     let mut kernel = exla_kernels::prepare(op, &views, &types, results);
     if !kernel.absorbs() {
@@ -99,7 +99,7 @@ pub fn plan(builder: &mut Builder<'_>, chains: &mut Chains, group: &[usize]) -> 
             if !absorb(Operand::Input(&spread)) {
                 break;
             }
-            inputs.push(x.slot);
+            inputs.push(x.local);
         }
         (planned, last) = (planned + 1, entry.values.start);
     }

@@ -1,14 +1,14 @@
-//! Finds the step at which each slot is last needed, and so which steps may work in place.
+//! Finds the step at which each local is last needed, and so which steps may work in place.
 
 use std::collections::{HashMap, HashSet};
 
-use super::steps::{Action, Block, Slot, Slots, Step};
+use super::steps::{Action, Block, Local, Locals, Step};
 
 /// Below this size, a fresh block from the cache is as good as working in place.
 const IN_PLACE_FROM: usize = 32 << 10;
 
-/// Adds the slots that a block reads, at any depth.
-pub fn collect_reads(block: &Block, reads: &mut HashSet<Slot>) {
+/// Adds the locals that a block reads, at any depth.
+pub fn collect_reads(block: &Block, reads: &mut HashSet<Local>) {
     reads.extend(&block.results);
     for step in &block.steps {
         reads.extend(&step.inputs);
@@ -16,12 +16,12 @@ pub fn collect_reads(block: &Block, reads: &mut HashSet<Slot>) {
     }
 }
 
-/// A block empties the slots that its steps fill, and those in `owned`. Any other outlives it.
+/// A block empties the locals that its steps fill, and those in `owned`. Any other outlives it.
 /// Parameters in `lent` are worth overwriting at any size, since a result should end up in them.
-pub fn assign(block: &mut Block, owned: &[Slot], lent: &HashSet<Slot>) {
+pub fn assign(block: &mut Block, owned: &[Local], lent: &HashSet<Local>) {
     let filled = block.steps.iter().flat_map(|step| &step.outputs);
-    let mut unneeded: HashSet<Slot> = owned.iter().chain(filled).copied().collect();
-    block.ending = block.results.iter().copied().filter(|slot| unneeded.remove(slot)).collect();
+    let mut unneeded: HashSet<Local> = owned.iter().chain(filled).copied().collect();
+    block.ending = block.results.iter().copied().filter(|local| unneeded.remove(local)).collect();
 
     for Step { action, inputs, outputs, dying } in block.steps.iter_mut().rev() {
         let mut inside = HashSet::new();
@@ -31,41 +31,41 @@ pub fn assign(block: &mut Block, owned: &[Slot], lent: &HashSet<Slot>) {
             .chain(&*inputs)
             .chain(&inside)
             .copied()
-            .filter(|slot| unneeded.remove(slot))
+            .filter(|local| unneeded.remove(local))
             .collect();
         dying.sort_unstable();
-        let is_last_use = |slot: &Slot| dying.binary_search(slot).is_ok();
+        let is_last_use = |local: &Local| dying.binary_search(local).is_ok();
 
         match action {
             Action::Kernel(step) => {
-                let pays = |slot| {
+                let pays = |local| {
                     step.kernel.copies_otherwise()
                         || step.sizes[0] >= IN_PLACE_FROM
-                        || lent.contains(slot)
+                        || lent.contains(local)
                 };
-                let is_single = |slot| inputs.iter().filter(|&other| other == slot).count() == 1;
+                let is_single = |local| inputs.iter().filter(|&other| other == local).count() == 1;
                 let each = inputs.iter().enumerate();
-                let free = each.filter(|&(i, slot)| {
+                let free = each.filter(|&(i, local)| {
                     step.kernel.may_overwrite(i)
-                        && is_last_use(slot)
-                        && is_single(slot)
-                        && pays(slot)
+                        && is_last_use(local)
+                        && is_single(local)
+                        && pays(local)
                 });
                 let mut free: Vec<_> = free.collect();
-                free.sort_by_key(|(_, slot)| !lent.contains(slot));
+                free.sort_by_key(|(_, local)| !lent.contains(local));
                 step.overwrites = free.into_iter().map(|(i, _)| i).collect();
             }
             // Only one branch runs, so each may use up whatever dies here.
             Action::Branch(_) | Action::Switch(_) => {
-                let spent: Slots =
-                    dying.iter().copied().filter(|slot| !outputs.contains(slot)).collect();
+                let spent: Locals =
+                    dying.iter().copied().filter(|local| !outputs.contains(local)).collect();
                 action.blocks_mut().iter_mut().for_each(|inner| assign(inner, &spent, lent));
             }
             Action::Loop { blocks, handed_over } => {
                 *handed_over = inputs
                     .iter()
                     .copied()
-                    .filter(|slot| is_last_use(slot) && !inside.contains(slot))
+                    .filter(|local| is_last_use(local) && !inside.contains(local))
                     .collect();
                 assign(&mut blocks[0], &[], lent);
                 assign(&mut blocks[1], outputs, lent);
@@ -73,7 +73,7 @@ pub fn assign(block: &mut Block, owned: &[Slot], lent: &HashSet<Slot>) {
             Action::Compiled { handed_over, .. } => {
                 let (state, captures) = inputs.split_at(outputs.len());
                 let spent =
-                    state.iter().filter(|slot| is_last_use(slot) && !captures.contains(slot));
+                    state.iter().filter(|local| is_last_use(local) && !captures.contains(local));
                 *handed_over = spent.copied().collect();
             }
             Action::Fold(fold) => {
@@ -83,7 +83,7 @@ pub fn assign(block: &mut Block, owned: &[Slot], lent: &HashSet<Slot>) {
             Action::Shift(_) | Action::Zeros(_) | Action::Call(_) => {}
         }
     }
-    block.unused = owned.iter().copied().filter(|slot| unneeded.contains(slot)).collect();
+    block.unused = owned.iter().copied().filter(|local| unneeded.contains(local)).collect();
 }
 
 /// The most bytes that a block's own kernels hold at once, if each works in place where it may.
@@ -91,18 +91,18 @@ pub fn least_memory(block: &Block) -> usize {
     let (mut held, mut total, mut peak) = (HashMap::new(), 0usize, 0);
     for Step { action, outputs, dying, .. } in &block.steps {
         if let Action::Kernel(step) = action {
-            for (output, (&slot, &size)) in outputs.iter().zip(&step.sizes).enumerate() {
+            for (output, (&local, &size)) in outputs.iter().zip(&step.sizes).enumerate() {
                 let may_reuse = (output == 0 && !step.overwrites.is_empty())
                     || step.destinations.iter().any(|destination| destination.0 == output);
                 if !may_reuse {
-                    held.insert(slot, size);
+                    held.insert(local, size);
                     total = total.saturating_add(size);
                 }
             }
         }
         peak = peak.max(total);
         total =
-            dying.iter().filter_map(|slot| held.remove(slot)).fold(total, usize::saturating_sub);
+            dying.iter().filter_map(|local| held.remove(local)).fold(total, usize::saturating_sub);
     }
     peak
 }

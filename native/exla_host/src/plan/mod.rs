@@ -1,4 +1,4 @@
-//! A program as steps over numbered slots, each of which holds a stretch of memory for a while.
+//! A program as steps over numbered locals, each of which holds a stretch of memory for a while.
 
 mod attention;
 mod build;
@@ -13,5 +13,5 @@ mod placement;
 mod rewrites;
 mod steps;
 
-pub(crate) use self::steps::{Action, Block, Fold, KernelStep, Shift, Slot, Step};
-pub use self::steps::{Call, Callee, Plan};
+pub(crate) use self::steps::{Action, Block, Fold, KernelStep, Local, Shift, Step};
+pub use self::steps::{Callee, ExternalCall, Plan};

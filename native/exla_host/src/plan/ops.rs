@@ -4,7 +4,7 @@ use exla_graph::{Domain, ElementType, Entry, Fused, Op, TensorType, ValueId};
 use exla_kernels::{Attention, Result, Strided, View, index_of, prepare_index_check};
 
 use super::builder::{Builder, Location};
-use super::steps::{Action, Shift, Slots};
+use super::steps::{Action, Locals, Shift};
 
 pub fn plan(
     builder: &mut Builder<'_>,
@@ -58,8 +58,8 @@ fn attend(
     results: &[TensorType],
 ) -> Result<Vec<Location>> {
     let types: Vec<_> = operands.iter().map(|&id| builder.graph.ty(id)).collect();
-    let each = operands.iter().map(|&id| builder.locate(id).map(|x| (x.slot, x.strided)));
-    let (inputs, views): (Slots, Vec<_>) = each.collect::<Result<_>>()?;
+    let each = operands.iter().map(|&id| builder.locate(id).map(|x| (x.local, x.strided)));
+    let (inputs, views): (Locals, Vec<_>) = each.collect::<Result<_>>()?;
     let (kernel, work) = (Attention::new(&views, softmax), exla_kernels::work(op, &types, results));
     let view = kernel.result();
     Ok(vec![builder.kernel(Box::new(kernel), inputs, results, work)?[0].viewed(view)])
@@ -76,10 +76,10 @@ pub fn check_indices(builder: &mut Builder<'_>, position: usize) -> Result<()> {
     }
     let domain = Domain::of_entry(graph, entry).expect("it is checked");
     let check = prepare_index_check(&indices.strided, domain);
-    let known = builder.constants.get(&indices.slot);
+    let known = builder.constants.get(&indices.local);
     if known.is_none_or(|bytes| check.run(&[bytes], &mut []).is_err()) {
         let work = indices.view().count() as u64 / 4;
-        builder.push_kernel(check, Slots::from_elem(indices.slot, 1), Slots::new(), work);
+        builder.push_kernel(check, Locals::from_elem(indices.local, 1), Locals::new(), work);
     }
     Ok(())
 }
@@ -87,13 +87,13 @@ pub fn check_indices(builder: &mut Builder<'_>, position: usize) -> Result<()> {
 /// Copies the small views on a tensor that is about to be updated. If they stayed views, the update
 /// would have to copy the whole tensor instead.
 fn detach_parts(builder: &mut Builder<'_>, tensor: ValueId) -> Result<()> {
-    let slot = builder.locate(tensor)?.slot;
-    if builder.remaining[tensor] > 1 || builder.constants.contains_key(&slot) {
+    let local = builder.locate(tensor)?.local;
+    if builder.remaining[tensor] > 1 || builder.constants.contains_key(&local) {
         return Ok(());
     }
-    for part in builder.parts.remove(&slot).unwrap_or_default() {
-        let at = builder.locate(part)?.slot;
-        if part != tensor && builder.remaining[part] > 0 && builder.slots[at].root == slot {
+    for part in builder.parts.remove(&local).unwrap_or_default() {
+        let at = builder.locate(part)?.local;
+        if part != tensor && builder.remaining[part] > 0 && builder.locals[at].root == local {
             builder.materialize(part)?;
         }
     }
@@ -120,7 +120,7 @@ fn as_view(
             if *op == Op::Bitcast || x.strided.element == result.element() =>
         {
             let strided = Strided { element: result.element(), view: x.view().clone() };
-            return Ok(Some(Location { slot: x.slot, strided }));
+            return Ok(Some(Location { local: x.local, strided }));
         }
         Op::Reshape { dims } => match x.view().reshaped(dims) {
             Some(view) => view,
@@ -147,16 +147,16 @@ fn slice(
     steps: &[usize],
 ) -> Result<Location> {
     let (mut view, mut shifts, mut inputs) =
-        (x.view().clone(), Vec::new(), Slots::from_elem(x.slot, 1));
+        (x.view().clone(), Vec::new(), Locals::from_elem(x.local, 1));
     for (axis, &start) in starts.iter().enumerate() {
         let (start, (size, stride)) = (builder.locate(start)?, view.axes[axis]);
         let last = size - lengths[axis];
-        let first = match builder.constants.get(&start.slot) {
+        let first = match builder.constants.get(&start.local) {
             Some(bytes) => (index_of(&start.strided, bytes).max(0) as usize).min(last),
             None if last == 0 || stride == 0 => 0,
             None => {
                 let width = (x.strided.element.bits() / 8) as isize;
-                inputs.push(start.slot);
+                inputs.push(start.local);
                 shifts.push(Shift { start: start.strided, last, stride: stride * width });
                 if stride < 0 { last } else { 0 }
             }
@@ -166,8 +166,8 @@ fn slice(
     if shifts.is_empty() {
         return Ok(x.viewed(view));
     }
-    let slot = builder.slot(None);
-    builder.slots[slot].root = builder.slots[x.slot].root;
-    builder.push(Action::Shift(shifts), inputs, [slot][..].into());
-    Ok(Location { slot, ..x.viewed(view) })
+    let local = builder.local(None);
+    builder.locals[local].root = builder.locals[x.local].root;
+    builder.push(Action::Shift(shifts), inputs, [local][..].into());
+    Ok(Location { local, ..x.viewed(view) })
 }

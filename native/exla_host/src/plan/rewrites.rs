@@ -9,7 +9,7 @@ use exla_kernels::ChainBuilder;
 
 pub fn apply(module: &Module, log: &mut Log) -> Result<Module> {
     let rules = [
-        matmul::transposed_product(),
+        matmul::transposed_matmul(),
         matmul::transposed_factor(),
         matmul::widened_factor(),
         Rule {

@@ -6,16 +6,16 @@ use smallvec::SmallVec;
 
 use crate::jit::CompiledLoop;
 
-pub type Slot = usize;
-pub type Slots = SmallVec<[Slot; 4]>;
+pub type Local = usize;
+pub type Locals = SmallVec<[Local; 4]>;
 
 pub struct Plan {
     pub(crate) main: Block,
-    pub(crate) slot_count: usize,
-    pub(crate) constants: Vec<(Slot, exla_kernels::Block)>,
+    pub(crate) local_count: usize,
+    pub(crate) constants: Vec<(Local, exla_kernels::Block)>,
     /// Pairs of a parameter and the result that may take its memory.
     pub(crate) aliases: Vec<(usize, usize)>,
-    pub calls: Vec<Call>,
+    pub calls: Vec<ExternalCall>,
     pub results: Vec<TensorType>,
     /// A bound on the [work](exla_graph::work) of one run, unless it has loops or calls.
     pub work: Option<u64>,
@@ -26,7 +26,7 @@ pub struct Plan {
 }
 
 /// A step that whoever runs the plan has to carry out.
-pub struct Call {
+pub struct ExternalCall {
     pub callee: Callee,
     pub operands: Vec<TensorType>,
     pub results: Vec<TensorType>,
@@ -37,23 +37,23 @@ pub enum Callee {
     Handler(CustomCall),
 }
 
-/// The steps of a function. Each result is a slot that holds a whole dense tensor.
+/// The steps of a function. Each result is a local that holds a whole dense tensor.
 #[derive(Default)]
 pub struct Block {
-    pub parameters: Vec<Slot>,
+    pub parameters: Vec<Local>,
     pub steps: Vec<Step>,
-    pub results: Vec<Slot>,
-    /// The slots to empty before the first step, and once the results have been taken.
-    pub unused: Slots,
-    pub ending: Slots,
+    pub results: Vec<Local>,
+    /// The locals to empty before the first step, and once the results have been taken.
+    pub unused: Locals,
+    pub ending: Locals,
 }
 
 pub struct Step {
     pub action: Action,
-    pub inputs: Slots,
-    pub outputs: Slots,
-    /// The slots that nothing needs after this step.
-    pub dying: Slots,
+    pub inputs: Locals,
+    pub outputs: Locals,
+    /// The locals that nothing needs after this step.
+    pub dying: Locals,
 }
 
 pub enum Action {
@@ -70,12 +70,12 @@ pub enum Action {
     /// The inputs in `handed_over` are emptied first, so that the body can update them in place.
     Loop {
         blocks: Box<[Block; 2]>,
-        handed_over: Slots,
+        handed_over: Locals,
     },
     /// A loop as machine code. Its inputs are the initial state, and then its captures.
     Compiled {
         code: Box<CompiledLoop>,
-        handed_over: Slots,
+        handed_over: Locals,
     },
     Fold(Box<Fold>),
     /// The position of a call among the plan's.

@@ -19,7 +19,7 @@ use crate::simd::{Vector, for_each_isa, lanes, load, store};
 const MOST_ROWS: usize = 96;
 /// A task's queries are a multiple of this, which fills vectors of any size.
 const FEWEST_ROWS: usize = 16;
-/// The vectors of a tile. With six rows of a product, they fill AVX2's registers.
+/// The vectors of a tile. With six rows of a matmul, they fill AVX2's registers.
 const VECTORS: usize = 2;
 
 /// Evaluates `$body` on groups of `$R` rows that cover `$count`. The last may have up to three too many.
@@ -117,7 +117,7 @@ for_each_isa! {
                 (queries[lane], indices[lane]) = (query, masks.index(query));
                 problem.query.read([batch, query_head], at..at + 1, 0..depth, (memory.line, 0));
                 let column = memory.queries[tile.start * depth + lane - tile.start..].iter_mut();
-                column.step_by(tile.len()).zip(&memory.line[..depth]).for_each(|(slot, &x)| *slot = x);
+                column.step_by(tile.len()).zip(&memory.line[..depth]).for_each(|(dst, &x)| *dst = x);
             }
             let (largest, totals) = memory.statistics[2 * tile.start..2 * tile.end].split_at_mut(tile.len());
             largest.fill(NO_SCORE);
@@ -159,7 +159,7 @@ for_each_isa! {
             }
             for lane in tile.start..tile.end.min(count) {
                 let column = sums[lane - tile.start..].iter().step_by(tile.len());
-                memory.line.iter_mut().zip(column).for_each(|(slot, &x)| *slot = x);
+                memory.line.iter_mut().zip(column).for_each(|(dst, &x)| *dst = x);
                 problem.write(queries[lane], memory.line);
             }
         }

@@ -7,13 +7,13 @@ use smallvec::SmallVec;
 use crate::Result;
 use crate::context::block::Block;
 use crate::kernel::{Following, Kernel, Strided};
-use crate::matmul::{Axis, Contraction, Product};
+use crate::matmul::{Axis, Contraction, Matmul};
 use crate::movement::pad::Pad;
 use crate::view::View;
 
 pub struct Convolution {
     pad: Option<Pad>,
-    product: Product,
+    matmul: Matmul,
 }
 
 impl Convolution {
@@ -32,7 +32,7 @@ impl Convolution {
         let result = View::dense(out.dims()).permuted(&conv.output_permutation);
         let shape = contraction(conv, &source, &weights, &result);
         let elements: [ElementType; 2] = [input.element, kernel.element];
-        Self { pad, product: Product::new(shape, elements, out.element()) }
+        Self { pad, matmul: Matmul::new(shape, elements, out.element()) }
     }
 }
 
@@ -80,23 +80,23 @@ fn contraction(conv: &Conv, input: &View, kernel: &View, out: &View) -> Contract
 
 impl Kernel for Convolution {
     fn run(&self, inputs: &[&[u8]], outputs: &mut [&mut [u8]]) -> Result<()> {
-        let Some(pad) = &self.pad else { return self.product.run(inputs, outputs) };
+        let Some(pad) = &self.pad else { return self.matmul.run(inputs, outputs) };
         let mut padded = Block::new(pad.byte_size()?)?;
         pad.fill(inputs[0], None, &mut padded);
         let mut inputs = SmallVec::<[_; 8]>::from_slice(inputs);
         inputs[0] = &padded;
-        self.product.run(&inputs, outputs)
+        self.matmul.run(&inputs, outputs)
     }
 
     fn absorbs(&self) -> bool {
-        self.product.absorbs()
+        self.matmul.absorbs()
     }
 
     fn absorb(&mut self, following: &Following<'_>) -> bool {
-        self.product.absorb(following)
+        self.matmul.absorb(following)
     }
 
     fn name(&self) -> String {
-        format!("conv ({})", self.product.describe())
+        format!("conv ({})", self.matmul.describe())
     }
 }

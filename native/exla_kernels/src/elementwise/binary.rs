@@ -186,16 +186,16 @@ pub fn select(element: ElementType) -> Run<3> {
 pub fn clip(element: ElementType) -> Run<3> {
     #[inline(always)]
     fn between<T: Number>(x: &[T], low: T, high: T, out: &mut [T]) {
-        for (slot, &x) in out.iter_mut().zip(x) {
+        for (dst, &x) in out.iter_mut().zip(x) {
             let raised = if x < low { low } else { x };
-            *slot = if raised > high { high } else { raised };
+            *dst = if raised > high { high } else { raised };
         }
     }
 
     #[inline(always)]
     fn exactly_between<T: Number>(x: &[T], low: T, high: T, out: &mut [T]) {
-        for (slot, &x) in out.iter_mut().zip(x) {
-            *slot = x.larger(low).smaller(high);
+        for (dst, &x) in out.iter_mut().zip(x) {
+            *dst = x.larger(low).smaller(high);
         }
     }
 
@@ -212,10 +212,10 @@ pub fn clip(element: ElementType) -> Run<3> {
             }
             // A reducer that runs on many lanes at once has bounds for each.
             _ => {
-                for (i, slot) in cast_slice_mut::<_, T>(out).iter_mut().enumerate() {
+                for (i, dst) in cast_slice_mut::<_, T>(out).iter_mut().enumerate() {
                     let [x, low, high] =
                         [cast_slice(x), min, max].map(|all| all[i.min(all.len() - 1)]);
-                    *slot = x.larger(low).smaller(high);
+                    *dst = x.larger(low).smaller(high);
                 }
             }
         }

@@ -9,7 +9,7 @@ use exla_graph::{Dims, Op, Reducer, TensorType};
 
 use super::convert::{Conversion, conversion};
 use super::recipe::{Function, recipe};
-use super::tiles::{Action, Chain, Extent, Feed, Home, Instruction, Slot, Tiling};
+use super::tiles::{Action, Chain, Extent, Feed, Home, Instruction, TileBuffer, Tiling};
 use crate::kernel::{Kernel, Strided};
 use crate::reduce::rows::{RowReducer, row_reducer};
 use crate::view::{View, merge_together};
@@ -166,25 +166,26 @@ impl ChainBuilder {
             .collect();
 
         let mut program = Program { tiling, homes: Vec::new(), instructions: Vec::new() };
-        let mut slots: Vec<Slot> = Vec::with_capacity(self.values.len());
+        let mut buffers: Vec<TileBuffer> = Vec::with_capacity(self.values.len());
         for (definition, element) in &self.values {
-            let slot = match *definition {
+            let buffer = match *definition {
                 Definition::Constant(bits) => {
-                    program.slot(Home::Constant(bits), *element, Extent::One)
+                    program.buffer(Home::Constant(bits), *element, Extent::One)
                 }
                 Definition::Input(index) => program.load(index, &feeds[index]),
                 Definition::Apply(function, sources) => {
-                    program.apply(function, sources.map(|i| slots[i]), *element)
+                    program.apply(function, sources.map(|i| buffers[i]), *element)
                 }
                 Definition::Reduce(reducer, source) => {
-                    let whole = program.expand(slots[source], Extent::Full);
+                    let whole = program.expand(buffers[source], Extent::Full);
                     program.emit(Action::Reduce(reducer), [whole; 3], *element, Extent::Row)
                 }
             };
-            slots.push(slot);
+            buffers.push(buffer);
         }
         let outputs = self.outputs.iter();
-        let outputs = outputs.map(|&(value, extent)| program.store(slots[value], extent)).collect();
+        let outputs =
+            outputs.map(|&(value, extent)| program.store(buffers[value], extent)).collect();
         Chain::new(
             tiling,
             feeds,
@@ -204,45 +205,50 @@ struct Program {
 }
 
 impl Program {
-    fn slot(&mut self, home: Home, element: ElementType, extent: Extent) -> Slot {
+    fn buffer(&mut self, home: Home, element: ElementType, extent: Extent) -> TileBuffer {
         self.homes.push(home);
-        Slot { index: self.homes.len() - 1, width: width(element), extent }
+        TileBuffer { index: self.homes.len() - 1, width: width(element), extent }
     }
 
     fn emit(
         &mut self,
         action: Action,
-        sources: [Slot; 3],
+        sources: [TileBuffer; 3],
         element: ElementType,
         extent: Extent,
-    ) -> Slot {
-        let target = self.slot(Home::Temporary(0), element, extent);
+    ) -> TileBuffer {
+        let target = self.buffer(Home::Temporary(0), element, extent);
         self.instructions.push(Instruction { action, sources, target });
         target
     }
 
-    fn load(&mut self, index: usize, feed: &Feed) -> Slot {
-        let slot = self.slot(Home::Input(index), feed.element, feed.extent);
+    fn load(&mut self, index: usize, feed: &Feed) -> TileBuffer {
+        let buffer = self.buffer(Home::Input(index), feed.element, feed.extent);
         if feed.lies_ready(&self.tiling) {
-            return slot;
+            return buffer;
         }
-        let gathered = self.emit(Action::Gather(index), [slot; 3], feed.element, feed.extent);
-        self.homes[slot.index] = Home::Constant(0);
+        let gathered = self.emit(Action::Gather(index), [buffer; 3], feed.element, feed.extent);
+        self.homes[buffer.index] = Home::Constant(0);
         gathered
     }
 
-    fn copy(&mut self, x: Slot, extent: Extent) -> Slot {
+    fn copy(&mut self, x: TileBuffer, extent: Extent) -> TileBuffer {
         self.homes.push(Home::Temporary(0));
-        let target = Slot { index: self.homes.len() - 1, extent, ..x };
+        let target = TileBuffer { index: self.homes.len() - 1, extent, ..x };
         self.instructions.push(Instruction { action: Action::Repeat, sources: [x; 3], target });
         target
     }
 
-    fn expand(&mut self, x: Slot, extent: Extent) -> Slot {
+    fn expand(&mut self, x: TileBuffer, extent: Extent) -> TileBuffer {
         if x.extent == extent { x } else { self.copy(x, extent) }
     }
 
-    fn apply(&mut self, function: Function, sources: [Slot; 3], element: ElementType) -> Slot {
+    fn apply(
+        &mut self,
+        function: Function,
+        sources: [TileBuffer; 3],
+        element: ElementType,
+    ) -> TileBuffer {
         let extent = sources.iter().map(|source| source.extent).max().expect("there are three");
         let mut expanded = sources;
         for (i, source) in sources.into_iter().enumerate() {
@@ -254,7 +260,7 @@ impl Program {
             }
         }
         let action = match function {
-            Function::Same => return Slot { width: width(element), ..sources[0] },
+            Function::Same => return TileBuffer { width: width(element), ..sources[0] },
             Function::One(run) => Action::One(run),
             Function::Two(run) => Action::Two(run),
             Function::Three(run) => Action::Three(run),
@@ -263,10 +269,10 @@ impl Program {
     }
 
     /// A value that is computed for an output is computed in it.
-    fn store(&mut self, x: Slot, extent: Extent) -> Slot {
+    fn store(&mut self, x: TileBuffer, extent: Extent) -> TileBuffer {
         let is_free = x.extent == extent && matches!(self.homes[x.index], Home::Temporary(_));
-        let slot = if is_free { x } else { self.copy(x, extent) };
-        self.homes[slot.index] = Home::Output;
-        slot
+        let buffer = if is_free { x } else { self.copy(x, extent) };
+        self.homes[buffer.index] = Home::Output;
+        buffer
     }
 }

@@ -32,7 +32,7 @@ pub fn conversion(from: ElementType, to: ElementType) -> Conversion {
         (F16, F32) => halves::widen,
         (F32, F16) => halves::narrow,
         (BF16, F32) => each!(|bits: u16| u32::from(bits) << 16),
-        (F32, BF16) => each!(to_brain_float),
+        (F32, BF16) => each!(to_bf16),
         (F8E5M2, F32) => each!(|bits: u8| from_half(u16::from(bits) << 8)),
         (F8E4M3FN, F32) => each!(from_e4m3),
         (F32, F8E5M2) => each!(|value: f32| to_small_float(value, 2, -14, 0x7C)),
@@ -136,7 +136,7 @@ fn to_word(value: f32) -> i32 {
 
 /// Rounds to the nearest, ties to even.
 #[inline(always)]
-fn to_brain_float(value: f32) -> u16 {
+fn to_bf16(value: f32) -> u16 {
     let bits = value.to_bits();
     let rounded = bits.wrapping_add(0x7FFF + (bits >> 16 & 1));
     ((if value.is_nan() { bits | 0x40_0000 } else { rounded }) >> 16) as u16

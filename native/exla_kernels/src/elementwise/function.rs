@@ -10,8 +10,8 @@ pub type Run<const N: usize> = fn([&[u8]; N], &mut [u8]);
 #[inline(always)]
 pub fn map<A: Plain, B: Plain>([x]: [&[u8]; 1], out: &mut [u8], function: impl Fn(A) -> B) {
     let (x, out): (&[A], &mut [B]) = (cast_slice(x), cast_slice_mut(out));
-    vectorized!(widest if size_of::<A>() >= 4 && size_of::<A>() == size_of::<B>(), for (slot, &value) in out.iter_mut().zip(x) {
-        *slot = function(value);
+    vectorized!(widest if size_of::<A>() >= 4 && size_of::<A>() == size_of::<B>(), for (dst, &value) in out.iter_mut().zip(x) {
+        *dst = function(value);
     })
 }
 
@@ -25,18 +25,18 @@ pub fn zip<A: Plain, B: Plain, C: Plain>(
         (cast_slice(left), cast_slice(right), cast_slice_mut(out));
     vectorized!(widest if size_of::<A>() == 4 && size_of::<C>() == 4, match (left, right) {
         (_, &[b]) => {
-            for (slot, &a) in out.iter_mut().zip(left) {
-                *slot = function(a, b);
+            for (dst, &a) in out.iter_mut().zip(left) {
+                *dst = function(a, b);
             }
         }
         (&[a], _) => {
-            for (slot, &b) in out.iter_mut().zip(right) {
-                *slot = function(a, b);
+            for (dst, &b) in out.iter_mut().zip(right) {
+                *dst = function(a, b);
             }
         }
         _ => {
-            for ((slot, &a), &b) in out.iter_mut().zip(left).zip(right) {
-                *slot = function(a, b);
+            for ((dst, &a), &b) in out.iter_mut().zip(left).zip(right) {
+                *dst = function(a, b);
             }
         }
     })
@@ -50,8 +50,8 @@ pub fn zip_slowly<A: Plain>(
 ) {
     let (left, right, out): (&[A], &[A], &mut [A]) =
         (cast_slice(left), cast_slice(right), cast_slice_mut(out));
-    for (i, slot) in out.iter_mut().enumerate() {
-        *slot = function(left[i.min(left.len() - 1)], right[i.min(right.len() - 1)]);
+    for (i, dst) in out.iter_mut().enumerate() {
+        *dst = function(left[i.min(left.len() - 1)], right[i.min(right.len() - 1)]);
     }
 }
 

@@ -29,8 +29,8 @@ mod eights {
             pub fn $name(x: &[u8], out: &mut [u8]) -> usize {
                 #[target_feature(enable = "avx,f16c")]
                 fn run(x: &[[u8; $from]], out: &mut [[u8; $to]]) -> usize {
-                    for (slot, &group) in out.iter_mut().zip(x) {
-                        *slot = cast($convert(cast(group)));
+                    for (dst, &group) in out.iter_mut().zip(x) {
+                        *dst = cast($convert(cast(group)));
                     }
                     x.len()
                 }

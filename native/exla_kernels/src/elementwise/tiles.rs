@@ -32,7 +32,7 @@ pub enum Extent {
 }
 
 #[derive(Clone, Copy)]
-pub struct Slot {
+pub struct TileBuffer {
     pub index: usize,
     pub width: usize,
     pub extent: Extent,
@@ -62,8 +62,8 @@ pub enum Action {
 
 pub struct Instruction {
     pub action: Action,
-    pub sources: [Slot; 3],
-    pub target: Slot,
+    pub sources: [TileBuffer; 3],
+    pub target: TileBuffer,
 }
 
 /// A matrix of `rows` by `length`, cut into tiles of `height` whole rows or into pieces of one row.
@@ -158,7 +158,7 @@ impl Feed {
 /// An input that is read where it lies.
 struct Direct {
     input: usize,
-    slot: usize,
+    buffer: usize,
     /// Whether it has been read for the last time before the first output is written.
     is_spent_first: bool,
 }
@@ -168,11 +168,11 @@ pub struct Chain {
     feeds: Vec<Feed>,
     homes: Vec<Home>,
     instructions: Vec<Instruction>,
-    outputs: Vec<Slot>,
+    outputs: Vec<TileBuffer>,
     direct: Vec<Direct>,
     /// The bytes of one value in the workspace, and how many it holds.
-    slot_size: usize,
-    slot_count: usize,
+    buffer_size: usize,
+    buffer_count: usize,
     cost: usize,
 }
 
@@ -183,18 +183,18 @@ impl Chain {
         feeds: Vec<Feed>,
         mut homes: Vec<Home>,
         instructions: Vec<Instruction>,
-        outputs: Vec<Slot>,
+        outputs: Vec<TileBuffer>,
         cost: usize,
     ) -> Self {
         let widths =
             instructions.iter().flat_map(|each| [each.target.width, each.sources[0].width]);
-        let slot_size =
+        let buffer_size =
             (tiling.height * tiling.width * widths.max().unwrap_or(1)).next_multiple_of(ALIGNMENT);
         let mut last_use = vec![0; homes.len()];
         for (at, instruction) in instructions.iter().enumerate() {
             instruction.sources.iter().for_each(|source| last_use[source.index] = at);
         }
-        let (mut free, mut slot_count) = (Vec::new(), 0);
+        let (mut free, mut buffer_count) = (Vec::new(), 0);
         let mut kept = vec![false; homes.len()];
         for (at, Instruction { action, sources, target }) in instructions.iter().enumerate() {
             if let Home::Temporary(offset) = &mut homes[target.index] {
@@ -202,8 +202,8 @@ impl Chain {
                 kept[target.index] = matches!(action, Action::Gather(input) if feeds[*input].is_same_in_every_row() && tiling.pieces == 1);
                 *offset =
                     (!kept[target.index]).then(|| free.pop()).flatten().unwrap_or_else(|| {
-                        slot_count += 1;
-                        (slot_count - 1) * slot_size
+                        buffer_count += 1;
+                        (buffer_count - 1) * buffer_size
                     });
             }
             for source in
@@ -217,20 +217,30 @@ impl Chain {
             }
         }
         let written = instructions.iter().position(|each| each.target.index == outputs[0].index);
-        let direct = homes.iter().enumerate().filter_map(|(slot, home)| match *home {
+        let direct = homes.iter().enumerate().filter_map(|(buffer, home)| match *home {
             Home::Input(input) => {
-                Some(Direct { input, slot, is_spent_first: Some(last_use[slot]) < written })
+                Some(Direct { input, buffer, is_spent_first: Some(last_use[buffer]) < written })
             }
             _ => None,
         });
         let direct = direct.collect();
-        Self { tiling, feeds, homes, instructions, outputs, direct, slot_size, slot_count, cost }
+        Self {
+            tiling,
+            feeds,
+            homes,
+            instructions,
+            outputs,
+            direct,
+            buffer_size,
+            buffer_count,
+            cost,
+        }
     }
 
     /// An output for rows has an element for each piece of a row, until those are reduced too.
-    fn output_count(&self, slot: Slot) -> usize {
+    fn output_count(&self, buffer: TileBuffer) -> usize {
         self.tiling.rows
-            * if slot.extent == Extent::Row { self.tiling.pieces } else { self.tiling.length }
+            * if buffer.extent == Extent::Row { self.tiling.pieces } else { self.tiling.length }
     }
 
     fn run_all(&self, inputs: &[&[u8]], outputs: &mut [&mut [u8]]) -> Result<()> {
@@ -245,13 +255,13 @@ impl Chain {
             Strided::check(feed.element, &feed.span, input);
         }
         let mut starts = SmallVec::<[_; 4]>::new();
-        for (index, &slot) in self.outputs.iter().enumerate() {
-            assert_eq!(outputs[index].len(), self.output_count(slot) * slot.width);
+        for (index, &buffer) in self.outputs.iter().enumerate() {
+            assert_eq!(outputs[index].len(), self.output_count(buffer) * buffer.width);
             starts.push(Shared::new(outputs[index].as_mut_ptr()));
         }
 
         let Tiling { rows, height, width, pieces, .. } = self.tiling;
-        let size = (self.slot_count + usize::from(overwritten.is_some())) * self.slot_size;
+        let size = (self.buffer_count + usize::from(overwritten.is_some())) * self.buffer_size;
         for_ranges(rows.div_ceil(height) * pieces, height * width * self.cost.max(1), &|tiles| {
             with_workspace(size, |mut space| {
                 // SAFETY: the inputs and outputs were checked above, and each tile is done once.
@@ -287,22 +297,22 @@ impl Chain {
             };
             let (height, width) = (height.min(rows - row), width.min(length - column));
             let counts = [1, height, height * width];
-            let size = |slot: Slot| counts[slot.extent as usize] * slot.width;
-            for (slot, start) in self.outputs.iter().zip(outputs) {
-                let first = match slot.extent {
+            let size = |buffer: TileBuffer| counts[buffer.extent as usize] * buffer.width;
+            for (buffer, start) in self.outputs.iter().zip(outputs) {
+                let first = match buffer.extent {
                     Extent::Row if pieces > 1 => tile,
                     Extent::Row => row,
                     _ => row * length + column,
                 };
-                addresses[slot.index] = start.at((first * slot.width) as isize);
+                addresses[buffer.index] = start.at((first * buffer.width) as isize);
             }
-            for &Direct { input, slot, is_spent_first } in &self.direct {
+            for &Direct { input, buffer, is_spent_first } in &self.direct {
                 let (feed, first) = (&self.feeds[input], self.outputs[0]);
-                addresses[slot] = if overwritten == Some(input) && is_spent_first {
+                addresses[buffer] = if overwritten == Some(input) && is_spent_first {
                     addresses[first.index]
                 } else if overwritten == Some(input) {
-                    let spare = space.wrapping_add(self.slot_count * self.slot_size);
-                    // SAFETY: the workspace has one more slot for this.
+                    let spare = space.wrapping_add(self.buffer_count * self.buffer_size);
+                    // SAFETY: the workspace has one more buffer for this.
                     unsafe { spare.copy_from_nonoverlapping(addresses[first.index], size(first)) };
                     spare
                 } else {
@@ -314,8 +324,9 @@ impl Chain {
             for &Instruction { action, sources: [a, b, c], target } in &self.instructions {
                 // SAFETY: each value is whole where it is, and no target overlaps a value in use.
                 let (read, out) = unsafe {
-                    let read =
-                        |slot: Slot| from_raw_parts(addresses[slot.index].cast_const(), size(slot));
+                    let read = |buffer: TileBuffer| {
+                        from_raw_parts(addresses[buffer.index].cast_const(), size(buffer))
+                    };
                     (read, from_raw_parts_mut(addresses[target.index], size(target)))
                 };
                 match action {
@@ -344,13 +355,14 @@ impl Chain {
 
     /// Reduces each piece of the long rows, and then the results for the pieces.
     fn run_in_pieces(&self, inputs: &[&[u8]], outputs: &mut [&mut [u8]]) -> Result<()> {
-        let partial = |slot: &Slot| {
-            (slot.extent == Extent::Row).then(|| Block::new(self.output_count(*slot) * slot.width))
+        let partial = |buffer: &TileBuffer| {
+            (buffer.extent == Extent::Row)
+                .then(|| Block::new(self.output_count(*buffer) * buffer.width))
         };
         let mut partials = self
             .outputs
             .iter()
-            .map(|slot| partial(slot).transpose())
+            .map(|buffer| partial(buffer).transpose())
             .collect::<Result<Vec<_>>>()?;
         let targets = outputs.iter_mut().zip(&mut partials);
         self.run_all(
@@ -359,9 +371,9 @@ impl Chain {
                 .map(|(out, partial)| partial.as_deref_mut().unwrap_or(out))
                 .collect::<Vec<_>>(),
         )?;
-        for ((slot, out), partial) in self.outputs.iter().zip(outputs).zip(&partials) {
+        for ((buffer, out), partial) in self.outputs.iter().zip(outputs).zip(&partials) {
             let Some(partial) = partial else { continue };
-            let mut made = *slot;
+            let mut made = *buffer;
             loop {
                 match self.instructions.iter().find(|each| each.target.index == made.index) {
                     Some(Instruction { action: Action::Reduce(reduce), .. }) => {
@@ -378,7 +390,9 @@ impl Chain {
 
 impl Kernel for Chain {
     fn run(&self, inputs: &[&[u8]], outputs: &mut [&mut [u8]]) -> Result<()> {
-        match self.tiling.pieces > 1 && self.outputs.iter().any(|slot| slot.extent == Extent::Row) {
+        match self.tiling.pieces > 1
+            && self.outputs.iter().any(|buffer| buffer.extent == Extent::Row)
+        {
             true => self.run_in_pieces(inputs, outputs),
             false => self.run_all(inputs, outputs),
         }

@@ -87,7 +87,7 @@ fn vector_math(op: Unary, element: ElementType) -> Option<Run<1>> {
         map(x, out, fast);
         if vectorized!(angles.iter().fold(false, |any, &x| any | is_large(x))) {
             let pairs = cast_slice_mut::<_, T>(out).iter_mut().zip(angles);
-            pairs.filter(|(_, x)| is_large(**x)).for_each(|(slot, &x)| *slot = exact(x));
+            pairs.filter(|(_, x)| is_large(**x)).for_each(|(dst, &x)| *dst = exact(x));
         }
     }
     Some(match (op, element) {
@@ -144,10 +144,7 @@ fn vector_math(op: Unary, element: ElementType) -> Option<Run<1>> {
 
 fn library(op: Unary, element: ElementType) -> Run<1> {
     fn apply<T: bytemuck::Pod>([x]: [&[u8]; 1], out: &mut [u8], function: impl Fn(T) -> T) {
-        cast_slice_mut(out)
-            .iter_mut()
-            .zip(cast_slice(x))
-            .for_each(|(slot, &x)| *slot = function(x));
+        cast_slice_mut(out).iter_mut().zip(cast_slice(x)).for_each(|(dst, &x)| *dst = function(x));
     }
     macro_rules! through {
         ($function:expr) => {

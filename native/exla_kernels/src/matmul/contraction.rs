@@ -153,7 +153,7 @@ pub struct Task<T> {
     pub columns: std::ops::Range<usize>,
 }
 
-/// The axes of one matrix product, as each tensor has them.
+/// The axes of one matmul, as each tensor has them.
 pub struct Matrices {
     pub left_rows: Axes,
     pub left_depth: Axes,

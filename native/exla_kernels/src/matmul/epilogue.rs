@@ -1,4 +1,4 @@
-//! Arithmetic that follows a product, such as a bias, a batch norm, a residual and a ReLU. It is done
+//! Arithmetic that follows a matmul, such as a bias, a batch norm, a residual and a ReLU. It is done
 //! on a few rows at a time, as soon as their sums are complete and while they are in the cache.
 
 use exla_graph::Binary;
@@ -38,7 +38,7 @@ enum Source {
 
 pub struct Epilogue {
     terms: Vec<(Arithmetic, Source)>,
-    /// The results in a row of the product.
+    /// The results in a row of the matmul.
     width: usize,
 }
 
@@ -84,7 +84,7 @@ impl Epilogue {
         Some(())
     }
 
-    /// Along a row of the product, the operand must be one element or a run of them.
+    /// Along a row of the matmul, the operand must be one element or a run of them.
     fn source(&self, x: &Strided) -> Option<Source> {
         let (count, repeats) = match x.view.merged().axes[..] {
             [(all, 0)] => (1, all),
@@ -111,7 +111,7 @@ impl Epilogue {
     ///
     /// # Safety
     /// The inputs must have been [checked](Self::check), and each run must be writable, and inside
-    /// one row of the product.
+    /// one row of the matmul.
     pub unsafe fn apply(
         &self,
         inputs: &[&[u8]],

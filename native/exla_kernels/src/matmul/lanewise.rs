@@ -1,4 +1,4 @@
-//! The kernel for many tiny products that lie side by side, as the channels or the pixels of a depthwise
+//! The kernel for many tiny matmuls that lie side by side, as the channels or the pixels of a depthwise
 //! convolution do. Each lane of a vector works on one of them.
 
 use super::sum::Sum;

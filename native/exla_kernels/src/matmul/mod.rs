@@ -1,4 +1,4 @@
-//! Products of tensors in any layout and type. A dot product and a convolution are both a
+//! Matmuls of tensors in any layout and type. A dot product and a convolution are both a
 //! [`Contraction`], and its shape decides which of four kernels runs it.
 
 #![expect(
@@ -8,11 +8,11 @@
 
 mod contraction;
 mod epilogue;
+mod kernel;
 mod lanewise;
 mod packed;
 mod pairs;
 mod panels;
-mod product;
 mod schedule;
 mod source;
 mod streamed;
@@ -21,6 +21,6 @@ mod thin;
 mod tiles;
 
 pub use self::contraction::{Axis, Contraction};
-pub use self::product::Product;
+pub use self::kernel::Matmul;
 pub use self::source::{Bf16, Half, Same, Source};
 pub use self::sum::Sum;

@@ -1,4 +1,4 @@
-//! The kernel for products with many rows and columns.
+//! The kernel for matmuls with many rows and columns.
 //!
 //! A block of the right factor is widened and packed into panels, which stay in the second-level
 //! cache. Six rows of the left factor at a time, read where they lie, then sweep over the panels,
@@ -52,7 +52,7 @@ pub struct Packer<T> {
     /// The bits of an element of the right factor.
     pub bits: usize,
     pub blocking: Blocking,
-    /// Whether the product [suits](pairs::suit) the instruction for pairs of `bf16`.
+    /// Whether the matmul [suits](pairs::suit) the instruction for pairs of `bf16`.
     pub in_pairs: bool,
 }
 
@@ -103,7 +103,7 @@ pub unsafe fn run<T: Sum>(
         };
         let in_pairs = in_pairs
             && left_rows.iter().all(|&row| {
-                // SAFETY: the caller's promise, and such a product's rows are runs of `bf16`.
+                // SAFETY: the caller's promise, and such a matmul's rows are runs of `bf16`.
                 unsafe { pairs::are_safe(left_pairs(row, task.depth.start), task.depth.len()) }
             });
         macro_rules! locate {

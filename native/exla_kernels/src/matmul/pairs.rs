@@ -1,4 +1,4 @@
-//! Products of two `bf16` factors on AVX-512's instruction for them, which adds two products to each
+//! Matmuls of two `bf16` factors on AVX-512's instruction for them, which adds two products to each
 //! `f32` sum. A pair of neighbours along the depth stands where the packed kernel has one number.
 //!
 //! The instruction flushes subnormal numbers to zero, so a block that could meet one is left to the
@@ -123,7 +123,7 @@ unsafe fn transpose_columns(block: &Block<'_>, panels: &mut [u32]) -> bool {
 }
 
 /// # Safety
-/// As for the ordinary sweep, and the product must [suit](suit).
+/// As for the ordinary sweep, and the matmul must [suit](suit).
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx512f,avx512vl,avx512bw,avx512dq,avx512bf16")]
 pub unsafe fn sweep<T: Sum>(sliver: &Sliver<'_, T>) {
@@ -142,12 +142,12 @@ pub unsafe fn sweep<T: Sum>(sliver: &Sliver<'_, T>) {
             unsafe { cast(&std::arch::x86_64::_mm512_dpbf16_ps(cast(&sums), cast(&a), cast(&b))) }
         }
     }
-    let isa = rten_simd::isa::Avx512Isa::new().expect("the product suits");
+    let isa = rten_simd::isa::Avx512Isa::new().expect("the matmul suits");
     // SAFETY: the caller's promise.
     unsafe { sweep_with::<T, Dot, _>(isa, sliver) }
 }
 
 #[cfg(not(target_arch = "x86_64"))]
 pub unsafe fn sweep<T: Sum>(_: &Sliver<'_, T>) {
-    unreachable!("no product suits")
+    unreachable!("no matmul suits")
 }

@@ -1,4 +1,4 @@
-//! Widens a block of a product's right factor, and packs it into panels as wide as a tile.
+//! Widens a block of a matmul's right factor, and packs it into panels as wide as a tile.
 
 use super::source::Source;
 use super::sum::{Sum, tile_width, tile_width_here};

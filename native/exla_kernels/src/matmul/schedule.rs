@@ -1,4 +1,4 @@
-//! Chooses the kernel for a product in one type, and cuts the product into tasks for it.
+//! Chooses the kernel for a matmul in one type, and cuts the matmul into tasks for it.
 
 use std::any::TypeId;
 
@@ -116,11 +116,11 @@ fn thin_lines(shape: &Contraction) -> Option<Lines> {
     }
 }
 
-/// If the lanewise kernel suits the product, takes the axes that it goes along, and makes a batch of
+/// If the lanewise kernel suits the matmul, takes the axes that it goes along, and makes a batch of
 /// the rest.
 fn take_lanes(shape: &mut Contraction) -> Option<Lanes> {
     let moves = |axis: &&Axis, right| [axis.left, axis.right, axis.out] == [1, right, 1];
-    // Rows that overlap in memory are those of a convolution. With one filter, it is no matrix product.
+    // Rows that overlap in memory are those of a convolution. With one filter, it is no matmul.
     let slides = |axis: &&Axis| {
         let has_one_filter =
             shape.columns.is_empty() && shape.depth.iter().any(|tap| tap.left == 1);

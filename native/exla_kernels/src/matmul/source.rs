@@ -1,4 +1,4 @@
-//! The types that a product reads where they lie, and widens in registers.
+//! The types that a matmul reads where they lie, and widens in registers.
 
 use rten_simd::Isa;
 
@@ -119,9 +119,9 @@ pub unsafe fn gather<T: Sum, S: Source<T>>(
     places: &[isize],
     out: &mut [T],
 ) {
-    for (slot, place) in out.iter_mut().zip(places) {
+    for (dst, place) in out.iter_mut().zip(places) {
         // SAFETY: the caller's promise.
-        *slot = unsafe { S::get(base, start + place) };
+        *dst = unsafe { S::get(base, start + place) };
     }
 }
 

@@ -221,14 +221,14 @@ pub unsafe fn run<T: Sum>(
     task: &Task<T>,
 ) -> Result<()> {
     let (rows, columns, most) = (task.rows.len(), task.columns.len(), task.depth.len().min(BLOCK));
-    let slots = if rows == 1 { 1 } else { ROWS };
-    let size = Workspace::size_of::<T>(slots * columns)
+    let sum_rows = if rows == 1 { 1 } else { ROWS };
+    let size = Workspace::size_of::<T>(sum_rows * columns)
         + Workspace::size_of::<T>(rows * most)
         + Workspace::size_of::<isize>(most.max(columns));
     let follows = matches!(axes.left_depth[..], [(_, 1)]);
 
     with_workspace(size, |mut space| {
-        let (sums, copies) = (space.take::<T>(slots * columns), space.take::<T>(rows * most));
+        let (sums, copies) = (space.take::<T>(sum_rows * columns), space.take::<T>(rows * most));
         let table = space.take::<isize>(most.max(columns));
         sums.fill(T::ZERO);
         for first in task.depth.clone().step_by(most) {

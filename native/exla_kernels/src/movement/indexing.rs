@@ -31,7 +31,7 @@ pub fn index_of(scalar: &Strided, bytes: &[u8]) -> i64 {
     let (first, mut word) = (scalar.view.offset as usize * bits / 8, [0; 8]);
     word.iter_mut()
         .zip(&bytes[first..first + bits.div_ceil(8)])
-        .for_each(|(slot, &byte)| *slot = byte);
+        .for_each(|(dst, &byte)| *dst = byte);
     let raised = u64::from_le_bytes(word) << (64 - bits);
     match scalar.element.is_signed() {
         true => raised as i64 >> (64 - bits),
@@ -83,7 +83,7 @@ fn copy_rows(
             for (batch, first) in chunk.chunks_mut(BATCH * length).zip(firsts) {
                 sources(first, &mut rows[..batch.len() / length]);
                 if length == 1 {
-                    batch.iter_mut().zip(&rows).for_each(|(slot, &row)| *slot = x[row]);
+                    batch.iter_mut().zip(&rows).for_each(|(dst, &row)| *dst = x[row]);
                     continue;
                 }
                 for (target, &row) in batch.chunks_exact_mut(length).zip(&rows) {
@@ -117,8 +117,8 @@ fn pick_in_rows(
                 let (row, column) = (at / length, at % length);
                 let (run, later) = rest.split_at_mut((length - column).min(rest.len()));
                 let source = &x.values::<T>()[row * size..][..size];
-                for (slot, &index) in run.iter_mut().zip(&indices[row * step + column..]) {
-                    *slot = source[clamp(index, size)];
+                for (dst, &index) in run.iter_mut().zip(&indices[row * step + column..]) {
+                    *dst = source[clamp(index, size)];
                 }
                 (at, rest) = (at + run.len(), later);
             }

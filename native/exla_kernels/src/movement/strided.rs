@@ -108,17 +108,17 @@ pub fn read_run<T: Plain>(source: &[T], start: isize, stride: isize, out: &mut [
         0 => out.fill(source[first]),
         -1 => {
             let values = source[first + 1 - count..=first].iter().rev();
-            vectorized!(out.iter_mut().zip(values).for_each(|(slot, &value)| *slot = value))
+            vectorized!(out.iter_mut().zip(values).for_each(|(dst, &value)| *dst = value))
         }
         2 if count >= 16 => {
             let (pairs, last) = source[first..][..2 * count - 1].as_chunks::<2>();
             out[count - 1] = last[0];
-            vectorized!(out.iter_mut().zip(pairs).for_each(|(slot, pair)| *slot = pair[0]))
+            vectorized!(out.iter_mut().zip(pairs).for_each(|(dst, pair)| *dst = pair[0]))
         }
         _ => out
             .iter_mut()
             .zip(0..)
-            .for_each(|(slot, i)| *slot = source[(start + i * stride) as usize]),
+            .for_each(|(dst, i)| *dst = source[(start + i * stride) as usize]),
     }
 }
 

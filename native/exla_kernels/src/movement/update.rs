@@ -82,11 +82,8 @@ pub fn scatter(
         vectorized!(for (start, update) in starts.zip(updates.chunks_exact(runs.len() * length)) {
             let Some(start) = start else { continue };
             for (run, values) in runs.iter().zip(update.chunks_exact(length)) {
-                let slots = &mut out[start + *run as usize..][..length];
-                slots
-                    .iter_mut()
-                    .zip(values)
-                    .for_each(|(slot, &value)| *slot = combine(*slot, value));
+                let dsts = &mut out[start + *run as usize..][..length];
+                dsts.iter_mut().zip(values).for_each(|(dst, &value)| *dst = combine(*dst, value));
             }
         })
     }

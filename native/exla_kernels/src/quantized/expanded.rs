@@ -9,7 +9,7 @@ use crate::Result;
 use crate::context::block::Block;
 use crate::context::threads::for_chunks;
 use crate::kernel::Kernel;
-use crate::matmul::{Contraction, Product};
+use crate::matmul::{Contraction, Matmul};
 use crate::view::View;
 
 /// The elements of a panel, which should stay in the cache.
@@ -38,7 +38,7 @@ pub fn multiply(matmul: &QuantizedMatmul, x: &[f32], blocks: &[u8], out: &mut [f
         }
         let shape = Contraction::of_dot(&dot, &left, &View::dense(&[taken, length]));
         let part = &mut part[..4 * shape.result_count()];
-        Product::new(shape, [F32; 2], F32).run(&[cast_slice(x), panel], &mut [part])?;
+        Matmul::new(shape, [F32; 2], F32).run(&[cast_slice(x), panel], &mut [part])?;
         let part: &[f32] = cast_slice(part);
         if op.along_blocks {
             for (out, part) in out.chunks_exact_mut(count).zip(part.chunks_exact(taken)) {

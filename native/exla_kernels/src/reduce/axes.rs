@@ -89,10 +89,10 @@ fn reduce<T: Number>(
     let pass = |out: &mut [T]| {
         if let Some(widen) = widen {
             let tiles = Tiles { x, widen, length, inner, block, width: size_of::<T>() };
-            return tiles.reduce(cast_slice_mut(out), &|tile, slots| match inner {
-                1 => along(tile, slots),
+            return tiles.reduce(cast_slice_mut(out), &|tile, dsts| match inner {
+                1 => along(tile, dsts),
                 _ => {
-                    vectorized!(across(cast_slice(tile), cast_slice_mut(slots), identity, combine))
+                    vectorized!(across(cast_slice(tile), cast_slice_mut(dsts), identity, combine))
                 }
             });
         }
@@ -102,14 +102,14 @@ fn reduce<T: Number>(
                 let rows = &x[start * length..][..chunk.len() * length];
                 return along(cast_slice(rows), cast_slice_mut(chunk));
             }
-            vectorized!(for (slots, index) in chunk.chunks_exact_mut(inner).zip(start / inner..) {
+            vectorized!(for (dsts, index) in chunk.chunks_exact_mut(inner).zip(start / inner..) {
                 let (row, first) =
                     if blocks == 1 { (index, 0) } else { (index / blocks, index % blocks * block) };
                 let part =
                     &x[(row * length + first) * inner..][..block.min(length - first) * inner];
-                match slots {
-                    [_] => along(cast_slice(part), cast_slice_mut(slots)),
-                    _ => across(part, slots, identity, combine),
+                match dsts {
+                    [_] => along(cast_slice(part), cast_slice_mut(dsts)),
+                    _ => across(part, dsts, identity, combine),
                 }
             })
         })

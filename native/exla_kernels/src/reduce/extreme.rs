@@ -93,18 +93,18 @@ fn typed<T: Number>(
     let wins = |value: T, best: T| wins(value, best, (last_tie, beats));
     if inner == 1 && length < SHORT_ROW {
         return for_chunks(out, 1, 2 * length, |start, chunk| {
-            for (slot, row) in chunk.iter_mut().zip(x[start * length..].chunks_exact(length)) {
+            for (dst, row) in chunk.iter_mut().zip(x[start * length..].chunks_exact(length)) {
                 let better = |best: (T, i64), next: (T, i64)| {
                     std::hint::select_unpredictable(wins(next.0, best.0), next, best)
                 };
-                *slot = row.iter().copied().zip(0..).fold((row[0], 0), better).1;
+                *dst = row.iter().copied().zip(0..).fold((row[0], 0), better).1;
             }
         });
     }
     if inner == 1 {
         let extreme_of = |block: &[T]| vectorized!(extreme(block, combine, beats));
         return for_chunks(out, 1, length, |start, chunk| {
-            for (slot, row) in chunk.iter_mut().zip(x[start * length..].chunks_exact(length)) {
+            for (dst, row) in chunk.iter_mut().zip(x[start * length..].chunks_exact(length)) {
                 let mut extremes =
                     vec![row[0]; if length > BLOCK { length.div_ceil(BLOCK) } else { 0 }];
                 for_chunks(&mut extremes, 1, BLOCK, |first, extremes| {
@@ -121,7 +121,7 @@ fn typed<T: Number>(
                 let first = best.map_or(0, |(block, _)| block * BLOCK);
                 let block = &row[first..length.min(first + BLOCK)];
                 let wanted = best.map_or_else(|| extreme_of(block), |(_, &value)| value);
-                *slot = (first + vectorized!(find(block, wanted, last_tie))) as i64;
+                *dst = (first + vectorized!(find(block, wanted, last_tie))) as i64;
             }
         });
     }

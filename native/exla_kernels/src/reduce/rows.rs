@@ -15,8 +15,8 @@ pub fn row_reducer(reducer: Reducer, element: ElementType) -> RowReducer {
     fn rows<T: Number>(x: &[u8], out: &mut [u8], reduce: impl Fn(&[T]) -> T) {
         let (x, out): (&[T], &mut [T]) = (cast_slice(x), cast_slice_mut(out));
         let rows = x.chunks_exact(if out.len() == 1 { x.len() } else { x.len() / out.len() });
-        vectorized!(widest if T::IS_FLOAT && size_of::<T>() == 4, for (slot, row) in out.iter_mut().zip(rows) {
-            *slot = reduce(row);
+        vectorized!(widest if T::IS_FLOAT && size_of::<T>() == 4, for (dst, row) in out.iter_mut().zip(rows) {
+            *dst = reduce(row);
         })
     }
     use Reducer::*;

@@ -55,9 +55,9 @@ impl Walk {
         finish: impl Fn(Total) -> T + Sync,
     ) {
         let Self { length, inner, reverse } = self;
-        let step = |total: &mut Total, slot: &mut T, value: T| {
+        let step = |total: &mut Total, dst: &mut T, value: T| {
             *total = include(*total, value);
-            *slot = finish(*total);
+            *dst = finish(*total);
         };
         for_chunks(out, length * inner, 4, |mut start, mut chunk| {
             // Each step waits for the one before, so four rows take hardly longer than one.
@@ -78,7 +78,7 @@ impl Walk {
             {
                 if inner == 1 {
                     let (mut total, pairs) = (identity, out.iter_mut().zip(x));
-                    let visit = |(slot, &value)| step(&mut total, slot, value);
+                    let visit = |(dst, &value)| step(&mut total, dst, value);
                     if reverse {
                         pairs.rev().for_each(visit)
                     } else {
@@ -91,7 +91,7 @@ impl Walk {
                     for row in 0..length {
                         let at = if reverse { length - 1 - row } else { row } * inner + first;
                         let each = totals.iter_mut().zip(&mut out[at..at + count]).zip(&x[at..]);
-                        each.for_each(|((total, slot), &value)| step(total, slot, value));
+                        each.for_each(|((total, dst), &value)| step(total, dst, value));
                     }
                 }
             }

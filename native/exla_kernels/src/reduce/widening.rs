@@ -53,8 +53,8 @@ impl Tiles<'_> {
                 for (i, target) in tile.chunks_exact_mut(run * width).enumerate() {
                     widen([&source[i * inner * x.width()..][..run * x.width()]], target);
                 }
-                let (slots, later) = rest.split_at_mut(columns * width);
-                combine(tile, slots);
+                let (dsts, later) = rest.split_at_mut(columns * width);
+                combine(tile, dsts);
                 (at, rest) = (at + columns, later);
             }
         });

@@ -161,15 +161,15 @@ fn reduce_runs(
             let identity = with_reducer!(reducer, T, |identity, _combine| identity);
             let padded = windows.padded(x.input().bytes, bytes_of(&identity))?;
             let x: &[T] = cast_slice(padded.as_deref().unwrap_or(x.input().bytes));
-            for_chunks(out.values::<T>(), 1, firsts.len() * run, |first, slots| {
+            for_chunks(out.values::<T>(), 1, firsts.len() * run, |first, dsts| {
                 let mut totals = vec![identity; firsts.len() * run.div_ceil(DEEPEST)];
-                for (slot, index) in slots.iter_mut().zip(first..) {
+                for (dst, index) in dsts.iter_mut().zip(first..) {
                     let start = place(&windows.starts, index);
                     let pieces = firsts.iter().flat_map(|at| x[(start + at) as usize..][..run].chunks(DEEPEST));
                     for (total, piece) in totals.iter_mut().zip(pieces) {
                         along(cast_slice(piece), bytes_of_mut(total));
                     }
-                    along(cast_slice(&totals), bytes_of_mut(slot));
+                    along(cast_slice(&totals), bytes_of_mut(dst));
                 }
             });
         });

@@ -45,8 +45,8 @@ for_each_isa! {
 
 #[inline(always)]
 fn sort_vectors<I: Isa>(vectors: &mut [Vector<I>]) {
-    for slot in vectors.as_chunks_mut::<GROUP>().0 {
-        let mut group = *slot;
+    for dst in vectors.as_chunks_mut::<GROUP>().0 {
+        let mut group = *dst;
         macro_rules! compare {
             ($($low:literal $high:literal),*) => {
                 $([group[$low], group[$high]] = ordered::<I>(group[$low], group[$high]);)*
@@ -55,7 +55,7 @@ fn sort_vectors<I: Isa>(vectors: &mut [Vector<I>]) {
         // The shortest network for eight.
         compare!(0 2, 1 3, 4 6, 5 7, 0 4, 1 5, 2 6, 3 7, 0 1, 2 3, 4 5, 6 7);
         compare!(2 4, 3 5, 1 4, 3 6, 1 2, 3 4, 5 6);
-        *slot = group;
+        *dst = group;
     }
     // Each round merges pairs of sorted runs: first within each lane, and then of whole lanes.
     let (count, mut length) = (vectors.len(), GROUP);

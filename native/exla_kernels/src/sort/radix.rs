@@ -32,9 +32,9 @@ pub fn sort<'a, T: Plain>(
         let is_last = shift + width >= bits;
         // Each pass counts the digits of the next.
         for &item in from.iter() {
-            let slot = &mut next[digit(item, shift)];
-            to[*slot as usize] = item;
-            *slot += 1;
+            let dst = &mut next[digit(item, shift)];
+            to[*dst as usize] = item;
+            *dst += 1;
             if !is_last {
                 counts[digit(item, shift + width)] += 1;
             }

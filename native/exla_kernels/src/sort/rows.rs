@@ -169,7 +169,7 @@ fn order_by<P: Pair>(
                 }
                 pairs[..kept].sort_unstable();
             }
-            order.iter_mut().zip(pairs).for_each(|(slot, pair)| *slot = pair.position());
+            order.iter_mut().zip(pairs).for_each(|(dst, pair)| *dst = pair.position());
         },
     )
 }

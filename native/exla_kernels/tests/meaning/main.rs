@@ -3,8 +3,8 @@
 mod attention;
 mod collective;
 mod math;
+mod matmul;
 mod movement;
 mod ordering;
-mod products;
 mod quantized;
 mod support;

@@ -2,13 +2,13 @@ use std::sync::Arc;
 
 use exla_graph::{Dims, ElementType, Op, TensorType, packing};
 use exla_kernels::Block;
+use exla_runtime::buffer::Buffer;
+use exla_runtime::buffer::share;
 use exla_runtime::device::Place;
 use exla_runtime::error::{Error, Result, refuse};
 use exla_runtime::memory::{Memory, Tensor};
-use exla_runtime::program::eager::{Call, Operands, preferred_place};
+use exla_runtime::program::eager::{EagerOp, Operands, preferred_place};
 use exla_runtime::queues::{COMPUTE, RUN, SHORT_COPY};
-use exla_runtime::sharing::buffer::Buffer;
-use exla_runtime::sharing::share;
 use rustler::{Binary, Env, Term};
 use smallvec::SmallVec;
 
@@ -139,7 +139,7 @@ nifs! {
         for operand in &given {
             tensors.push(operand.tensor(place)?);
         }
-        let mut call = Call::new(op, tensors, element, place, committed)?;
+        let mut call = EagerOp::new(op, tensors, element, place, committed)?;
         if let Some(shape) = shape.filter(|shape| shape[..] != *call.results[0].dims()) {
             refuse!("the result is {}, but shape {shape:?} was expected: a tensor does not match its buffer", call.results[0]);
         }

@@ -24,18 +24,18 @@ mod atoms {
 }
 
 /// A group's name, and a rank in it.
-type Seat = (Label, usize);
+type RankKey = (Label, usize);
 
-struct Membership {
+struct Joined {
     rank: Arc<Rank>,
     owner: LocalPid,
     _monitor: Handle<Monitor>,
 }
 
-static MEMBERS: Mutex<BTreeMap<Seat, Membership>> = Mutex::new(BTreeMap::new());
+static MEMBERS: Mutex<BTreeMap<RankKey, Joined>> = Mutex::new(BTreeMap::new());
 
 /// Ends a membership with the process that began it.
-struct Monitor(Seat, LocalPid);
+struct Monitor(RankKey, LocalPid);
 
 impl Resource for Monitor {
     fn down(&self) {
@@ -46,25 +46,28 @@ impl Resource for Monitor {
     }
 }
 
-fn join(env: Env<'_>, seat: Seat, size: usize) -> Result<rustler::Atom> {
-    if seat.1 >= size || size > MAX_SIZE {
+fn join(env: Env<'_>, key: RankKey, size: usize) -> Result<rustler::Atom> {
+    if key.1 >= size || size > MAX_SIZE {
         refuse!(
             "a group has from 1 to {MAX_SIZE} ranks, counted from 0, got rank {} of {size}",
-            seat.1
+            key.1
         );
     }
     let owner = env.pid();
-    if MEMBERS.lock().get(&seat).is_some_and(|own| own.owner == owner && own.rank.seat.size == size)
+    if MEMBERS
+        .lock()
+        .get(&key)
+        .is_some_and(|own| own.owner == owner && own.rank.membership.size == size)
     {
         return Ok(atoms::ok());
     }
-    let rank = match Member::join(&seat.0, seat.1, size)? {
-        Joining::Joined(member) => Arc::new(Rank::new(seat.0.clone(), member)?),
+    let rank = match Member::join(&key.0, key.1, size)? {
+        Joining::Joined(member) => Arc::new(Rank::new(key.0.clone(), member)?),
         Joining::RankTaken => return Ok(atoms::taken()),
         Joining::Changing => return Ok(atoms::changing()),
     };
-    let monitor = Handle::new(Monitor(seat.clone(), owner));
-    MEMBERS.lock().insert(seat, Membership { rank, owner, _monitor: monitor.clone() });
+    let monitor = Handle::new(Monitor(key.clone(), owner));
+    MEMBERS.lock().insert(key, Joined { rank, owner, _monitor: monitor.clone() });
     // A process can be killed while it is in a dirty call.
     if !monitor.monitor(Some(env), owner) {
         monitor.down();
@@ -79,18 +82,18 @@ fn work_in(time: Duration) -> u64 {
 
 nifs! {
     /// Gives `:ok`, `:taken`, or `:changing` if the caller should try again.
-    dirty "DirtyIo" fn group_join<'a>(reply: Reply<'a>, seat: Seat, size: usize) {
-        Plain(join(reply.0.get_env(), seat, size)?)
+    dirty "DirtyIo" fn group_join<'a>(reply: Reply<'a>, key: RankKey, size: usize) {
+        Plain(join(reply.0.get_env(), key, size)?)
     }
 
-    fn group_leave<'a>(seat: Seat) {
-        drop(MEMBERS.lock().remove(&seat))
+    fn group_leave<'a>(key: RankKey) {
+        drop(MEMBERS.lock().remove(&key))
     }
 
     /// `call` is `{operation, structure, tensors}`, and `timeout` is in milliseconds or `nil`.
-    fn group_call<'a>(reply: Reply<'a>, seat: Seat, call: (Operation, u32, Term<'a>), host: Place, timeout: Option<u64>) {
-        let Some(rank) = MEMBERS.lock().get(&seat).map(|member| member.rank.clone()) else {
-            return Err(Error::NotInGroup { group: seat.0, rank: seat.1 });
+    fn group_call<'a>(reply: Reply<'a>, key: RankKey, call: (Operation, u32, Term<'a>), host: Place, timeout: Option<u64>) {
+        let Some(rank) = MEMBERS.lock().get(&key).map(|member| member.rank.clone()) else {
+            return Err(Error::NotInGroup { group: key.0, rank: key.1 });
         };
         if !reply.may_wait() {
             refuse!("a call of a group needs a reference to tag its answer with");

@@ -3,14 +3,15 @@ use std::time::Duration;
 
 use exla_graph::TensorType;
 use exla_ipc::Segment;
+use exla_runtime::buffer::Buffer;
+use exla_runtime::buffer::share;
 use exla_runtime::device::{Destination, Place};
 use exla_runtime::error::{Error, Result, refuse};
 use exla_runtime::memory::Tensor;
 use exla_runtime::queues::{COMPUTE, RUN};
-use exla_runtime::sharing::buffer::Buffer;
 use exla_runtime::sharing::export::{Export, Flavor};
 use exla_runtime::sharing::state::{self, State, Target};
-use exla_runtime::sharing::{dlpack, gpu, import, share};
+use exla_runtime::sharing::{dlpack, gpu, import};
 use rustler::{Binary, Term};
 
 use super::buffers::copy_or_wait;

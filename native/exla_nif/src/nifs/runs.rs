@@ -5,13 +5,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use exla_runtime::admission::Waiter;
+use exla_runtime::buffer::Buffer;
 use exla_runtime::device::Place;
 use exla_runtime::error::{Error, Result, catching, refuse};
 use exla_runtime::memory::{Tensor, on_unreported_failure};
 use exla_runtime::program::callback::{Caller, Run};
 use exla_runtime::program::eager::preferred_place;
 use exla_runtime::program::{Aliasing, Engine, Program};
-use exla_runtime::sharing::buffer::Buffer;
 use parking_lot::Mutex;
 use rustler::{Encoder, Env, Term};
 
@@ -120,13 +120,13 @@ fn start<T: IntoTerm>(
 }
 
 /// Checked arguments, and where they are to be used.
-struct Call<'a> {
+struct Arguments<'a> {
     terms: Term<'a>,
     tensors: Vec<Tensor>,
     place: Place,
 }
 
-impl<'a> Call<'a> {
+impl<'a> Arguments<'a> {
     /// With `follows`, arguments on another of the client's devices move the run there.
     #[inline]
     fn new(
@@ -203,7 +203,7 @@ nifs! {
     /// Runs a program here if it is short, and otherwise says `:slow`.
     fn program_run<'a>(program: Term<'a>, arguments: Term<'a>, device: (usize, bool), fills: bool) {
         let (reply, program) = (Reply(program), decode::<Handle<ProgramRef>>(program)?);
-        let call = Call::new(&program.0, arguments, device)?;
+        let call = Arguments::new(&program.0, arguments, device)?;
         if program.0.is_short(&call.tensors) {
             reply.now(program.0.short_work(), call.commit(&program.0, fills)?.run(&program.0, None)?)
         } else {
@@ -213,7 +213,7 @@ nifs! {
 
     /// Gives a run, which sends `{tag, {:callback, index, arguments}}` and in the end `{tag, outcome}`.
     fn program_start<'a>(tag: Term<'a>, circumstances: Circumstances, program: Handle<ProgramRef>, arguments: Term<'a>, device: (usize, bool), fills: bool) {
-        let (call, theirs) = (Call::new(&program.0, arguments, device)?.commit(&program.0, fills)?, program.0.clone());
+        let (call, theirs) = (Arguments::new(&program.0, arguments, device)?.commit(&program.0, fills)?, program.0.clone());
         start(tag, (&program.0, call.place), circumstances, move |run| call.run(&theirs, Some(run)))?
     }
 

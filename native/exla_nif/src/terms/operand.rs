@@ -2,10 +2,10 @@
 //! `{type, shape, binary}`, `{:uncommitted, buffer}`, and an integer that stands for an `s64`.
 
 use exla_graph::{ElementType, TensorType};
+use exla_runtime::buffer::Buffer;
 use exla_runtime::device::Place;
 use exla_runtime::error::{Error, Result};
 use exla_runtime::memory::Tensor;
-use exla_runtime::sharing::buffer::Buffer;
 use rustler::{Binary, Term};
 
 use super::decode::{FromTerm, decode, each, elements};

@@ -1,9 +1,9 @@
 //! What NIFs return.
 
 use exla_graph::TensorType;
+use exla_runtime::buffer::Buffer;
 use exla_runtime::error::Result;
 use exla_runtime::memory::Tensor;
-use exla_runtime::sharing::buffer::Buffer;
 use rustler::types::tuple::make_tuple;
 use rustler::{Atom, Encoder, Env, NewBinary, Term};
 

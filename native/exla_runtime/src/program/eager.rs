@@ -30,7 +30,7 @@ static PROGRAMS: LazyLock<quick_cache::sync::Cache<Key, Arc<Program>>> =
     LazyLock::new(|| quick_cache::sync::Cache::new(CACHED_PROGRAMS));
 
 /// A checked op and its operands.
-pub struct Call {
+pub struct EagerOp {
     op: Op,
     operands: Operands,
     pub results: Types,
@@ -77,7 +77,7 @@ pub fn preferred_place(operands: impl Iterator<Item = (Place, bool)>) -> Option<
     operands.reduce(|best, next| if rank(next) > rank(best) { next } else { best })
 }
 
-impl Call {
+impl EagerOp {
     #[inline]
     pub fn new(
         op: Op,

@@ -40,7 +40,7 @@ impl NativeProgram {
         log: &mut Log,
     ) -> Result<Self> {
         let plan = Plan::build::<Error>(module, options, log)?;
-        let mut compile = |call: &exla_host::Call| {
+        let mut compile = |call: &exla_host::ExternalCall| {
             let Callee::Handler(handler) = &call.callee else { return Ok(None) };
             let module = Module::of_node(Node::CustomCall(handler.clone()), &call.operands)?;
             let source = Source::of_graph(module, Options::default(), Vec::new())?;

@@ -1,6 +1,5 @@
 //! Memory that other processes and libraries use too: pointers, publications, slots, pads and groups.
 
-pub mod buffer;
 pub mod dlpack;
 pub mod export;
 pub mod gpu;
@@ -8,5 +7,4 @@ pub mod group;
 pub mod import;
 pub mod opening;
 pub mod publication;
-pub mod share;
 pub mod state;

@@ -5,11 +5,11 @@ use crate::ElementType::F32;
 use crate::rewrite::{Editor, Match, Pattern, Rule};
 use crate::{Binary, Dims, Dot, Op, Padding, Reducer, Result, Target, ValueId, other_axes, pick};
 
-/// The fewest terms for which a product is split.
+/// The fewest terms for which a matmul is split.
 const LONG: usize = 1 << 14;
 /// The same on a GPU, whose kernels add 16 terms or more before they touch the total.
 const LONG_ON_GPU: usize = 16 * LONG;
-/// With more rows and more columns than this, a product goes to a library that works in blocks.
+/// With more rows and more columns than this, a matmul goes to a library that works in blocks.
 const THIN: usize = 16;
 /// The terms in each partial sum, which is as many as XLA's sums take at a time.
 const BLOCK: usize = 32;
@@ -21,7 +21,7 @@ pub fn rules(target: Target) -> Vec<Rule> {
     vec![Rule { name: "running_total", pattern, replace }]
 }
 
-/// One side of a product.
+/// One side of a matmul.
 struct Factor {
     value: ValueId,
     /// The batch axes, the free axes, and the contracted axes.
@@ -60,8 +60,8 @@ impl Factor {
     }
 }
 
-/// XLA adds the terms of a thin product one by one, so 20 million ones come to 2^24. Its sums are
-/// trees, so the product becomes a sum of the terms, or of short products.
+/// XLA adds the terms of a thin matmul one by one, so 20 million ones come to 2^24. Its sums are
+/// trees, so the matmul becomes a sum of the terms, or of short matmuls.
 fn sum_in_blocks<const FEWEST: usize>(editor: &mut Editor, found: &Match) -> Outcome {
     let (Some((Op::Dot(dot), _)), out) = (editor.op_of(found.root), editor.ty(found.root).clone())
     else {

@@ -12,7 +12,7 @@ const WORTH_A_CALL: usize = 4096;
 
 pub fn apply(module: &Module, log: &mut Log) -> Result<Module> {
     // Patterns look at ops, so these go first, while every node still is one.
-    let idioms = [matmul::transposed_product(), matmul::transposed_factor(), softmax::rule()];
+    let idioms = [matmul::transposed_matmul(), matmul::transposed_factor(), softmax::rule()];
     let calls = [
         Rule {
             name: "kernel_for_fused_op",
@@ -20,9 +20,9 @@ pub fn apply(module: &Module, log: &mut Log) -> Result<Module> {
             replace: call_kernel,
         },
         Rule {
-            name: "kernel_for_product",
+            name: "kernel_for_matmul",
             pattern: Pattern::any_op(|op| matches!(op, Op::Dot(_))),
-            replace: |editor, found| call_kernel_if(is_large_product, editor, found),
+            replace: |editor, found| call_kernel_if(is_large_matmul, editor, found),
         },
         Rule {
             name: "kernel_for_reduction",
@@ -72,9 +72,9 @@ fn size(editor: &Editor, id: ValueId, axes: &[usize]) -> usize {
     pick(editor.ty(id).dims(), axes).iter().product()
 }
 
-/// XLA fuses thin products, and spreads them over threads better. But it keeps one running total,
-/// which loses digits in a deep product.
-fn is_large_product(editor: &Editor, id: ValueId) -> bool {
+/// XLA fuses thin matmuls, and spreads them over threads better. But it keeps one running total,
+/// which loses digits in a deep matmul.
+fn is_large_matmul(editor: &Editor, id: ValueId) -> bool {
     let Some((Op::Dot(dot), &[left, right])) = editor.op_of(id) else { return false };
     let sides @ [_, depth, _] = dot.sizes(editor.ty(left).dims(), editor.ty(right).dims());
     depth >= WORTH_A_CALL || sides.iter().all(|&side| side >= 16)

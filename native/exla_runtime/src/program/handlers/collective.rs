@@ -9,22 +9,26 @@ use super::access::Access;
 use crate::error::{Error, Result, refuse};
 use crate::memory::{HostBytes, Memory, Storage, Tensor};
 use crate::program::callback::Run;
-use crate::sharing::group::{Patience, Request, Seat};
+use crate::sharing::group::{Membership, Patience, Request};
 
 /// The group's name comes before the tensors.
 const FIRST_TENSOR: usize = 1;
 
 pub fn act(call: Collective, name: &[u8], access: &Access<'_>, run: &Run) -> Result<()> {
     let group = Label::new(name)?;
-    let seat = Seat::find(group.clone(), call.rank)?;
-    if seat.size != call.size {
-        refuse!("the group {group} has {} ranks, but the program is for {}", seat.size, call.size);
+    let membership = Membership::find(group.clone(), call.rank)?;
+    if membership.size != call.size {
+        refuse!(
+            "the group {group} has {} ranks, but the program is for {}",
+            membership.size,
+            call.size
+        );
     }
     let timeout = call.timeout_ms.map(Duration::from_millis);
     let patience = Patience { timeout, check: &|| run.check() };
     let on_host = |tensors| {
         let request = Request { operation: call.operation, structure: call.structure, tensors };
-        seat.call_on_host(request, patience)
+        membership.call_on_host(request, patience)
     };
     if call.operation == Operation::Barrier {
         return on_host(Vec::new()).and_then(|_| access.pass_through(FIRST_TENSOR));
@@ -37,12 +41,12 @@ pub fn act(call: Collective, name: &[u8], access: &Access<'_>, run: &Run) -> Res
         call.phase != Phase::Whole || !matches!(call.operation, Operation::AllReduce(_));
     if is_copying
         && let Some(on_gpu) = access.gpu_call(call, FIRST_TENSOR, run.place)?
-        && seat.call_on_gpu(&on_gpu, patience)?
+        && membership.call_on_gpu(&on_gpu, patience)?
     {
         return Ok(());
     }
     if call.phase == Phase::Gather {
-        seat.give_up();
+        membership.give_up();
         return Err(Error::OutOfStep(group));
     }
 

@@ -2,7 +2,7 @@
 
 use exla_graph::{KernelCall, Linalg, Op};
 use exla_kernels::{Input, Output};
-use exla_pjrt::handler::{Call, Handler};
+use exla_pjrt::handler::{Handler, Invocation};
 
 use super::access::{host_slice, host_slice_mut};
 use crate::error::{Result, refuse};
@@ -10,12 +10,12 @@ use crate::error::{Result, refuse};
 pub struct Kernel;
 
 impl Handler for Kernel {
-    fn call(call: Call<'_>) -> Result<(), String> {
+    fn call(call: Invocation<'_>) -> Result<(), String> {
         run(&call).map_err(|error| error.to_string())
     }
 }
 
-fn run(call: &Call<'_>) -> Result<()> {
+fn run(call: &Invocation<'_>) -> Result<()> {
     let typed = call.string_attribute(KernelCall::ATTRIBUTE).and_then(KernelCall::from_bytes);
     let name = call.string_attribute(KernelCall::LINALG_ATTRIBUTE).map(String::from_utf8_lossy);
     let (op, element) = match (typed, name.as_deref().and_then(Linalg::from_name)) {

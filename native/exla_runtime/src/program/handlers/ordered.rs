@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use exla_cuda::Stream;
 use exla_graph::{CHECKED_ATTRIBUTE, Effect, QUEUED_ATTRIBUTE, TensorType};
-use exla_pjrt::handler::{Call, Handler, Operand};
+use exla_pjrt::handler::{Handler, Invocation, Operand};
 
 use super::access::Access;
 use super::effects::{act, id, inputs_read};
@@ -16,7 +16,7 @@ use crate::program::xla::refuse_fault;
 pub struct Ordered<const ON_GPU: bool>;
 
 impl<const ON_GPU: bool> Handler for Ordered<ON_GPU> {
-    fn call(call: Call<'_>) -> Result<(), String> {
+    fn call(call: Invocation<'_>) -> Result<(), String> {
         let start = || -> Result<_> {
             // SAFETY: XLA keeps the stream and the operands until the handler returns, and a result
             // overlaps nothing.
@@ -58,7 +58,7 @@ impl<const ON_GPU: bool> Handler for Ordered<ON_GPU> {
 pub fn effect_in_plan(
     run: &Arc<Run>,
     effect: Effect,
-    call: &exla_host::Call,
+    call: &exla_host::ExternalCall,
     inputs: &[&[u8]],
     outputs: &mut [&mut [u8]],
 ) -> Result<()> {

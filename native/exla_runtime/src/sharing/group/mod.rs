@@ -8,8 +8,8 @@ mod exchange;
 mod gpu;
 mod header;
 mod host;
+mod membership;
 mod reduce;
-mod seat;
 mod stream;
 
 use std::sync::{Arc, mpsc};
@@ -21,8 +21,8 @@ use exla_ipc::group::Member;
 pub use self::gpu::GpuCall;
 use self::host::HostCall;
 pub use self::host::Request;
-use self::seat::spin;
-pub use self::seat::{Patience, Seat};
+use self::membership::spin;
+pub use self::membership::{Membership, Patience};
 use crate::error::{Error, Result, catching};
 use crate::memory::Tensor;
 use crate::queues::SHORT_COPY;
@@ -30,11 +30,11 @@ use crate::queues::SHORT_COPY;
 pub enum Progress {
     Finished(Vec<Tensor>),
     /// Give this to [`Rank::finish`].
-    Unfinished(Box<Call>),
+    Unfinished(Box<GroupCall>),
 }
 
 /// A call in progress. It has the member to itself.
-pub struct Call {
+pub struct GroupCall {
     member: Member,
     work: Work,
     timeout: Option<Duration>,
@@ -45,22 +45,22 @@ enum Work {
     Begun(HostCall),
 }
 
-type Job = (Box<Call>, Box<dyn FnOnce(Result<Vec<Tensor>>) + Send>);
+type Job = (Box<GroupCall>, Box<dyn FnOnce(Result<Vec<Tensor>>) + Send>);
 
 /// This process's membership of a group. Dropping it leaves the group, and ends a call in progress.
 pub struct Rank {
-    pub seat: Arc<Seat>,
+    pub membership: Arc<Membership>,
     jobs: mpsc::Sender<Job>,
 }
 
 impl Rank {
     pub fn new(group: Label, member: Member) -> Result<Self> {
-        let seat = Seat::new(group, member);
-        let ((jobs, queue), theirs) = (mpsc::channel::<Job>(), seat.clone());
+        let membership = Membership::new(group, member);
+        let ((jobs, queue), theirs) = (mpsc::channel::<Job>(), membership.clone());
         let serve = move || {
             exla_kernels::unbind_thread();
             for (call, answer) in queue {
-                let Call { member, work, timeout } = *call;
+                let GroupCall { member, work, timeout } = *call;
                 answer(theirs.with_member(member, |member| {
                     let call = match work {
                         Work::Requested(request) => HostCall::new(request, member)?,
@@ -79,19 +79,19 @@ impl Rank {
         thread
             .spawn(serve)
             .map_err(|error| Error::Limit(format!("cannot start a thread: {error}")))?;
-        Ok(Self { seat, jobs })
+        Ok(Self { membership, jobs })
     }
 
     /// Does as much of a call as is known to be short.
     pub fn start(&self, request: Request, timeout: Option<Duration>) -> Result<Progress> {
-        let mut member = self.seat.take()?;
+        let mut member = self.membership.take()?;
         let size = |tensor: &Tensor| match tensor.place.client.has_host_memory() {
             true => tensor.ty.byte_size(),
             false => SHORT_COPY + 1,
         };
-        if request.tensors.iter().map(size).sum::<usize>() * self.seat.size > SHORT_COPY {
+        if request.tensors.iter().map(size).sum::<usize>() * self.membership.size > SHORT_COPY {
             let work = Work::Requested(request);
-            return Ok(Progress::Unfinished(Call { member, work, timeout }.into()));
+            return Ok(Progress::Unfinished(GroupCall { member, work, timeout }.into()));
         }
         let begun = catching(|| {
             let mut call = HostCall::new(request, &member)?;
@@ -104,16 +104,16 @@ impl Rank {
         });
         if let Ok((call, false)) = begun {
             let work = Work::Begun(call);
-            return Ok(Progress::Unfinished(Call { member, work, timeout }.into()));
+            return Ok(Progress::Unfinished(GroupCall { member, work, timeout }.into()));
         }
-        self.seat.put_back(member, &begun);
+        self.membership.put_back(member, &begun);
         Ok(Progress::Finished(begun?.0.into_results()?))
     }
 
     /// Has the rank's thread do the rest of a call, and give its outcome to `answer`.
     pub fn finish(
         &self,
-        call: Box<Call>,
+        call: Box<GroupCall>,
         answer: impl FnOnce(Result<Vec<Tensor>>) + Send + 'static,
     ) {
         self.jobs.send((call, Box::new(answer))).expect("the thread lives as long as the rank");
@@ -122,6 +122,6 @@ impl Rank {
 
 impl Drop for Rank {
     fn drop(&mut self) {
-        self.seat.leave();
+        self.membership.leave();
     }
 }

@@ -1,14 +1,16 @@
 //! A caller's handle on a tensor, through which it can be freed, donated and exported.
 
+pub mod share;
+
 use std::sync::Arc;
 
 use exla_graph::TensorType;
 use parking_lot::Mutex;
 
-use super::export::Exports;
 use crate::device::Place;
 use crate::error::{Error, Result};
 use crate::memory::{Memory, Tensor};
+use crate::sharing::export::Exports;
 
 pub struct Buffer {
     pub ty: TensorType,

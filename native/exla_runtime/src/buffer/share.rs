@@ -7,13 +7,13 @@ use exla_graph::TensorType;
 use exla_ipc::Segment;
 use exla_ipc::format::{Key, Kind, Layout};
 
-use super::buffer::Buffer;
-use super::export::{Export, Exports, Flavor, Held};
-use super::gpu;
+use super::Buffer;
 use crate::device::Place;
 use crate::error::{Result, refuse};
 use crate::memory::{Memory, Tensor, copy_of};
 use crate::queues::Reaped;
+use crate::sharing::export::{Export, Exports, Flavor, Held};
+use crate::sharing::gpu;
 
 /// Copies data into shared memory at `place`. On the host, `mode` has the segment's permissions.
 pub fn from_bytes(ty: TensorType, bytes: &[u8], place: Place, mode: u32) -> Result<Tensor> {

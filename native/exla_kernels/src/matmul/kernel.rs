@@ -1,4 +1,4 @@
-//! A product for any element types: which type it is summed in, and what must be converted.
+//! A matmul for any element types: which type it is summed in, and what must be converted.
 
 use std::ops::Range;
 
@@ -39,7 +39,7 @@ struct Side {
     span: Range<isize>,
 }
 
-pub struct Product {
+pub struct Matmul {
     schedule: Typed,
     sides: [Side; 2],
     summed_in: ElementType,
@@ -62,7 +62,7 @@ fn single_factor(element: ElementType) -> Option<Factor<f32>> {
     })
 }
 
-impl Product {
+impl Matmul {
     pub fn new(mut shape: Contraction, factors: [ElementType; 2], result: ElementType) -> Self {
         shape.simplify();
         let (working, count) = (result.working(), shape.result_count());
@@ -87,7 +87,7 @@ impl Product {
             (F32, F32) if single_factor(stored).is_some() => stored,
             (F64, _) if stored == F32 => F32,
             (F32 | F64, _) => working,
-            // A float factor of an integer product becomes an integer of the result's type first.
+            // A float factor of an integer matmul becomes an integer of the result's type first.
             _ if !stored.is_integer() => working,
             _ => summed_in,
         });
@@ -187,7 +187,7 @@ impl Side {
     }
 }
 
-impl Kernel for Product {
+impl Kernel for Matmul {
     fn run(&self, inputs: &[&[u8]], outputs: &mut [&mut [u8]]) -> Result<()> {
         let converted = |i: usize| self.sides[i].converted(inputs[i], self.summed_in);
         let copies = [converted(0)?, converted(1)?];

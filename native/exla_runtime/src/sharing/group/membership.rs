@@ -19,10 +19,10 @@ const SPIN: Duration = Duration::from_micros(150);
 /// A process that is killed rings no bell, so a sleeper looks for the dead this often.
 const RECHECK: Duration = Duration::from_millis(50);
 
-/// Compiled programs name a seat by its group and rank, so they also serve its next holder.
-static SEATS: Mutex<BTreeMap<(Label, usize), Weak<Seat>>> = Mutex::new(BTreeMap::new());
+/// Compiled programs name a membership by its group and rank, so they also serve its next holder.
+static MEMBERSHIPS: Mutex<BTreeMap<(Label, usize), Weak<Membership>>> = Mutex::new(BTreeMap::new());
 
-pub struct Seat {
+pub struct Membership {
     key: (Label, usize),
     pub size: usize,
     /// The member, unless a call has it.
@@ -39,27 +39,30 @@ pub struct Patience<'a> {
     pub check: &'a dyn Fn() -> Result<()>,
 }
 
-impl Seat {
+impl Membership {
     pub(super) fn new(group: Label, member: Member) -> Arc<Self> {
         let (key, size) = ((group, member.rank), member.geometry.size);
         let (staging, left) = Default::default();
-        let seat = Arc::new(Self { key, size, idle: Some(member).into(), staging, left });
-        SEATS.lock().insert(seat.key.clone(), Arc::downgrade(&seat));
-        seat
+        let membership = Arc::new(Self { key, size, idle: Some(member).into(), staging, left });
+        MEMBERSHIPS.lock().insert(membership.key.clone(), Arc::downgrade(&membership));
+        membership
     }
 
     pub fn find(group: Label, rank: usize) -> Result<Arc<Self>> {
         let key = (group, rank);
-        let found = SEATS.lock().get(&key).and_then(Weak::upgrade);
+        let found = MEMBERSHIPS.lock().get(&key).and_then(Weak::upgrade);
         found.ok_or(Error::NotInGroup { group: key.0, rank })
     }
 
     /// Ends any call in progress, and refuses later ones.
     pub(super) fn leave(&self) {
         self.left.store(true, Relaxed);
-        let mut seats = SEATS.lock();
-        if seats.get(&self.key).is_some_and(|seat| std::ptr::eq(seat.as_ptr(), self)) {
-            seats.remove(&self.key);
+        let mut memberships = MEMBERSHIPS.lock();
+        if memberships
+            .get(&self.key)
+            .is_some_and(|membership| std::ptr::eq(membership.as_ptr(), self))
+        {
+            memberships.remove(&self.key);
         }
     }
 
