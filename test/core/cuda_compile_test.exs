@@ -273,6 +273,36 @@ defmodule EXLA.CudaCompileTest do
     assert program =~ "input_output_alias={ {0}: (0, {}"
   end
 
+  test "a wait, a store and a signal stay in order, as calls that may be queued", context do
+    types = [{{:u, 64}, {}}, {{:u, 64}, {}}, {{:s, 64}, {3}}, frame = {{:f, 32}, {64}}]
+
+    {[pad, slot, numbers, x] = parameters, nodes} =
+      Enum.map_reduce(types, %Nodes{}, &Nodes.add(&2, {:parameter, &1}, []))
+
+    {x, nodes} =
+      for {effect, operands} <- [
+            {{:signal, :equal, :none, 5}, [pad, numbers]},
+            {{:store, true}, [slot]},
+            {{:signal, :always, :add, nil}, [pad, numbers]}
+          ],
+          reduce: {x, nodes} do
+        {x, nodes} -> Nodes.add(nodes, {:effect, effect, [frame]}, operands ++ [x])
+      end
+
+    program = compile!(%Graph{nodes: nodes, main: {parameters, [x]}}, context, [])
+
+    actions =
+      Regex.scan(~r/exla_ordered.*action = "(\w+)".*queued = "true"/, program, capture: [1])
+
+    assert actions == [["signal"], ["store"], ["signal"]]
+  end
+
+  test "the kernels that queue signals assemble", context do
+    linker = Path.expand("../../../nvidia/cu13/lib/libnvJitLink.so.13", context.plugin)
+    arguments = ["test/support/assemble_ptx.py", linker, "native/exla_cuda/src/request.ptx"]
+    assert {"", 0} = System.cmd("python3", arguments, stderr_to_stdout: true)
+  end
+
   test "an all-reduce is two of our calls with a kernel between them", context do
     types = [{{:bf, 16}, {1001}}, {{:f, 32}, {64, 64}}]
     name = {{:u, 8}, {4}}
