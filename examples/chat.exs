@@ -8,10 +8,10 @@ Nx.global_default_backend(EXLA.Backend)
 [gguf, tokenizer_folder] = System.argv()
 
 serving = Chat.serving(gguf, tokenizer_folder)
-children = [{Nx.Serving, serving: serving, name: Chat, partitions: true}]
+children = [{Nx.Serving, serving: serving, name: Chat.Serving, partitions: true}]
 {:ok, _} = Supervisor.start_link(children, strategy: :one_for_one)
 
-Chat
+Chat.Serving
 |> Nx.Serving.batched_run(Chat.prompt("What is the capital of France?"))
 |> Enum.each(&IO.write/1)
 

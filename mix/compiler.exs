@@ -44,13 +44,18 @@ defmodule Mix.Tasks.Compile.ExlaNative do
     target = Path.expand(Wheels.env("CARGO_TARGET_DIR") || Path.join(@root, "native/target"))
     release = Path.join(target, "release")
     first? = not File.exists?(Path.join(release, "exla_probe"))
-    if first?, do: Mix.shell().info("Building EXLA's native code, which takes a few minutes")
+    notice = ["Building EXLA's native code, which takes a few minutes"]
+    # Cargo ends at once if it has nothing to do.
+    {:ok, timer} = :timer.apply_after(if(first?, do: 0, else: 5000), Mix.shell(), :info, notice)
 
     arguments =
       ~w(build --release --locked --target-dir) ++
         [target | if(first?, do: [], else: ["--quiet"])]
 
-    case System.cmd(cargo, arguments, cd: Path.join(@root, "native")) do
+    result = System.cmd(cargo, arguments, cd: Path.join(@root, "native"))
+    :timer.cancel(timer)
+
+    case result do
       {_, 0} -> release
       _ -> Mix.raise("Cargo could not build EXLA's native code; see its messages above")
     end

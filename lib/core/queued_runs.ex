@@ -16,17 +16,14 @@ defmodule EXLA.QueuedRuns do
   @spec adopt(reference) :: :ok
   def adopt(handle) do
     server = Process.whereis(__MODULE__)
+    if server, do: Native.unwrap!(NIF.run_detach(handle, owner(server))), else: :ok
+  end
 
-    owner =
-      case Process.get(__MODULE__) do
-        {^server, owner} ->
-          owner
-
-        _ ->
-          tap(GenServer.call(server, :watch, :infinity), &Process.put(__MODULE__, {server, &1}))
-      end
-
-    Native.unwrap!(NIF.run_detach(handle, owner))
+  defp owner(server) do
+    case Process.get(__MODULE__) do
+      {^server, owner} -> owner
+      _ -> tap(GenServer.call(server, :watch, :infinity), &Process.put(__MODULE__, {server, &1}))
+    end
   end
 
   @impl true

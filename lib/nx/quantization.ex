@@ -2,6 +2,8 @@ defmodule EXLA.Quantization do
   @moduledoc false
   # `EXLA.quantize/3`: which tensors of a container become blocks, and along which axis.
 
+  require Logger
+
   alias EXLA.{Arguments, Client, Encoding, Leaves, Native, NIF, Ops, Tensors, Ties}
   alias EXLA.Backend.Eager
   alias Nx.Tensor
@@ -22,7 +24,9 @@ defmodule EXLA.Quantization do
 
     leaves = container |> traverse([], &{nil, [&1 | &2]}) |> elem(1) |> Enum.reverse()
     tables = for leaf <- leaves, embedding?(leaf.path), do: leaf.template.shape
-    plans = Enum.map(leaves, &plan(&1, by_path.(&1.path, &1.template), format, tables))
+    choices = Enum.map(leaves, &by_path.(&1.path, &1.template))
+    plans = Enum.zip_with(leaves, choices, &plan(&1, &2, format, tables))
+    warn_if_mostly_dense(Enum.zip([leaves, choices, plans]), format)
     ties = Ties.find(Enum.zip_with(leaves, plans, &(&2 && &1.tensor)))
 
     done =
@@ -33,6 +37,20 @@ defmodule EXLA.Quantization do
       end
 
     container |> traverse(0, fn _leaf, index -> {elem(done[index], 1), index + 1} end) |> elem(0)
+  end
+
+  defp warn_if_mostly_dense(planned, format) do
+    sizes = for {%{template: x}, :default, plan} <- planned, matrix?(x), do: {Nx.size(x), plan}
+
+    {total, dense} =
+      {Enum.sum(for {n, _} <- sizes, do: n), Enum.sum(for {n, nil} <- sizes, do: n)}
+
+    if 2 * dense > total do
+      Logger.warning(
+        "EXLA.quantize/3 left #{div(100 * dense, total)}% of the weights dense, since their rows do not " <>
+          "divide into #{inspect(format)}'s blocks of #{@block_sizes[format]}. :q4_0 and :q8_0 need blocks of 32"
+      )
+    end
   end
 
   defp traverse(container, acc, fun) do

@@ -66,6 +66,15 @@ defmodule EXLA.QuantizedTest do
              } = Nx.Defn.Composite.traverse(EXLA.quantize(params, :q4_0), &stored/1)
     end
 
+    test "warns if most weights do not divide into the format's blocks" do
+      params = %{wide: Nx.broadcast(1.0, {384, 2}), narrow: Nx.broadcast(2.0, {256, 2})}
+      log = &ExUnit.CaptureLog.capture_log(fn -> EXLA.quantize(params, :q6_k, &1) end)
+      assert log.([]) =~ "left 60% of the weights dense"
+
+      refute log.(by_path: fn path, _ -> if path == [:wide], do: :keep, else: :default end) =~
+               "left 60%"
+    end
+
     test "lets the caller choose by path" do
       params = %{
         a: {normal({256, 32}), normal({256, 32})},

@@ -106,10 +106,11 @@ defmodule EXLA.Group.Call do
     |> Tuple.to_list()
   end
 
-  # Tensors of other backends follow, as they do in any op.
+  # Tensors of other backends and nodes follow, as they do in any op.
   defp common_gpu(tensors) do
     places =
       for %{data: %EXLA.Backend{buffer: x}} <- tensors,
+          node(x.ref) == node(),
           do: Map.take(x, [:client_name, :device_id])
 
     with [%{client_name: client, device_id: device_id}] <- Enum.uniq(places),

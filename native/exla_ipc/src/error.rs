@@ -39,7 +39,7 @@ pub enum Absent {
     NeverPublished(String),
     #[error(
         "the name {name} does not exist any more: version {version} was its last, and was \
-         unpublished or lost its last holder. `persist: true` keeps a version that nobody holds"
+         unpublished or lost its last holder. The option `persist` keeps a version that nobody holds"
     )]
     Ended { name: String, version: u64 },
     #[error("the name {name} has no version {version}, or that is superseded and nobody holds it")]

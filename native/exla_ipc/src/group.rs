@@ -1,11 +1,11 @@
 //! A fixed number of ranks that take steps together, and outlive the death of any of them.
 //!
-//! In a step each rank writes its own box, arrives, waits for the others, and reads their boxes. It
+//! In a step each rank writes its own buffer, arrives, waits for the others, and reads their buffers. It
 //! may also overwrite a part of them that no other rank uses, which their owners find a step later.
-//! Each has two boxes and alternates between them, so one wait a step is enough.
+//! Each has two buffers and alternates between them, so one wait a step is enough.
 //!
 //! Steps are counted within an epoch. A rank that fails, or that replaces a dead one, enters a later
-//! epoch, and no box is written in an epoch until every rank has entered it. So whatever a rank is
+//! epoch, and no buffer is written in an epoch until every rank has entered it. So whatever a rank is
 //! using stays put, and after a death every survivor fails at the same step.
 
 use std::fs::{self, File};
@@ -29,9 +29,9 @@ use crate::protocol::{self, Condition};
 use crate::{Board, Error, Result, Segment, liveness, platform};
 
 pub const MAX_SIZE: usize = 256;
-/// The bytes at the start of a box that say what its rank is doing.
+/// The bytes at the start of a buffer that say what its rank is doing.
 pub const HEADER: usize = 64;
-/// The bytes of data in a box. Small boxes stay in the cache, and large ones need fewer steps.
+/// The bytes of data in a buffer. Small buffers stay in the cache, and large ones need fewer steps.
 const CAPACITY: usize = 1 << 20;
 
 /// Each rank has a cache line of words, which only it writes.
@@ -46,14 +46,14 @@ const STEPS: usize = 2;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Geometry {
     pub size: usize,
-    /// The bytes in a box after its header: a multiple of 64, and at least 64 for each rank.
+    /// The bytes in a buffer after its header: a multiple of 64, and at least 64 for each rank.
     pub capacity: usize,
 }
 
 impl Geometry {
     fn types(self) -> Result<[TensorType; 3]> {
-        let boxes = TensorType::new(U8, [self.size, 2, HEADER + self.capacity])?;
-        Ok([TensorType::new(U32, [self.size, LINE])?, boxes, TensorType::scalar(U32)])
+        let buffers = TensorType::new(U8, [self.size, 2, HEADER + self.capacity])?;
+        Ok([TensorType::new(U32, [self.size, LINE])?, buffers, TensorType::scalar(U32)])
     }
 
     pub fn layout(self) -> Result<Layout> {
@@ -103,7 +103,7 @@ impl Member {
         let (segment, file) = Segment::open_at(&subject, &path, Kind::Group, None)?;
         let geometry = Geometry::of(&segment.layout).filter(|_| segment.mapping.is_writable());
         let geometry =
-            geometry.ok_or_else(|| Error::malformed(subject, "its boxes are not as expected"))?;
+            geometry.ok_or_else(|| Error::malformed(subject, "its buffers are not as expected"))?;
         if geometry.size != size {
             return Err(Error::GroupSize { name: label.to_string(), actual: geometry.size, size });
         }
@@ -157,7 +157,7 @@ impl Member {
             .find(|&epoch| epoch != self.epoch && Condition::AtLeast(self.epoch).holds(epoch))
     }
 
-    /// Whether this rank may now read the boxes of the last step, and write its own for the next.
+    /// Whether this rank may now read the buffers of the last step, and write its own for the next.
     pub fn is_ready(&mut self) -> bool {
         if let Some(epoch) = self.overtaken() {
             self.enter(epoch);
@@ -193,19 +193,19 @@ impl Member {
         self.awaited().into_iter().find(|&rank| gone(rank) && !self.is_there(rank))
     }
 
-    fn box_at(&self, rank: usize, step: u64) -> *mut [u8] {
+    fn buffer_at(&self, rank: usize, step: u64) -> *mut [u8] {
         assert!(rank < self.geometry.size);
         let (segment, size) = (&self.board.segment, HEADER + self.geometry.capacity);
         let offset = segment.layout.tensors[1].0 + (2 * rank + (step % 2) as usize) * size;
         std::ptr::slice_from_raw_parts_mut(segment.mapping.as_ptr().wrapping_add(offset), size)
     }
 
-    /// The boxes that this rank may use until it arrives again. It must be ready.
-    pub fn boxes(&mut self) -> Boxes<'_> {
-        Boxes { step: self.steps.expect("the member is ready"), member: self }
+    /// The buffers that this rank may use until it arrives again. It must be ready.
+    pub fn buffers(&mut self) -> Buffers<'_> {
+        Buffers { step: self.steps.expect("the member is ready"), member: self }
     }
 
-    /// Says that this rank has written its box, and has finished with those of the last step.
+    /// Says that this rank has written its buffer, and has finished with those of the last step.
     pub fn arrive(&mut self) {
         let steps = self.steps.expect("the member is ready") + 1;
         self.steps = Some(steps);
@@ -213,34 +213,34 @@ impl Member {
     }
 }
 
-/// The boxes between two waits. All lie in the mapping, against which the geometry was checked.
-pub struct Boxes<'a> {
+/// The buffers between two waits. All lie in the mapping, against which the geometry was checked.
+pub struct Buffers<'a> {
     member: &'a Member,
     step: u64,
 }
 
-impl Boxes<'_> {
-    /// This rank's box for the next step. It holds what the ranks left in it two steps before.
+impl Buffers<'_> {
+    /// This rank's buffer for the next step. It holds what the ranks left in it two steps before.
     pub fn outgoing(&mut self) -> &mut [u8] {
         // SAFETY: no other rank uses it until this one arrives.
-        unsafe { &mut *self.member.box_at(self.member.rank, self.step + 1) }
+        unsafe { &mut *self.member.buffer_at(self.member.rank, self.step + 1) }
     }
 
-    /// A range of a rank's box of the last step, which no rank may be overwriting.
+    /// A range of a rank's buffer of the last step, which no rank may be overwriting.
     pub fn incoming(&self, rank: usize, range: Range<usize>) -> &[u8] {
         // SAFETY: its owner leaves it alone until this rank arrives.
         unsafe { &*self.part(rank, range) }
     }
 
-    /// A range of each other rank's box of the last step, which no other rank may be using.
+    /// A range of each other rank's buffer of the last step, which no other rank may be using.
     pub fn incoming_mut(&mut self, range: Range<usize>) -> Vec<&mut [u8]> {
         let others = self.member.ranks().filter(|&rank| rank != self.member.rank);
-        // SAFETY: as in `incoming`, and no two boxes overlap.
+        // SAFETY: as in `incoming`, and no two buffers overlap.
         others.map(|rank| unsafe { &mut *self.part(rank, range.clone()) }).collect()
     }
 
     fn part(&self, rank: usize, range: Range<usize>) -> *mut [u8] {
-        let whole = self.member.box_at(rank, self.step);
+        let whole = self.member.buffer_at(rank, self.step);
         assert!(range.start <= range.end && range.end <= whole.len());
         std::ptr::slice_from_raw_parts_mut(
             whole.cast::<u8>().wrapping_add(range.start),

@@ -108,14 +108,14 @@ fn join(label: &Label, rank: usize) -> Member {
 
 fn send(member: &mut Member, byte: u8) {
     assert!(member.is_ready());
-    member.boxes().outgoing()[HEADER] = byte;
+    member.buffers().outgoing()[HEADER] = byte;
     member.arrive();
 }
 
 fn received(member: &mut Member) -> [u8; 3] {
     assert!(member.is_ready());
-    let boxes = member.boxes();
-    [0, 1, 2].map(|rank| boxes.incoming(rank, HEADER..HEADER + 1)[0])
+    let buffers = member.buffers();
+    [0, 1, 2].map(|rank| buffers.incoming(rank, HEADER..HEADER + 1)[0])
 }
 
 #[test]
@@ -126,12 +126,12 @@ fn what_a_rank_leaves_in_another_box_is_there_when_its_owner_next_writes_it() {
     for member in &mut members {
         assert!(member.is_ready());
         let (own, mark) = (HEADER + member.rank, member.rank as u8 + 1);
-        member.boxes().incoming_mut(own..own + 1).into_iter().for_each(|part| part[0] = mark);
+        member.buffers().incoming_mut(own..own + 1).into_iter().for_each(|part| part[0] = mark);
         member.arrive();
     }
     let found = members.each_mut().map(|member| {
         assert!(member.is_ready());
-        member.boxes().outgoing()[HEADER..][..3].to_vec()
+        member.buffers().outgoing()[HEADER..][..3].to_vec()
     });
     assert_eq!(found, [[0, 2, 3], [1, 0, 3], [1, 2, 0]]);
 }

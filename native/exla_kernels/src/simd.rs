@@ -52,7 +52,7 @@ pub unsafe fn store<T, I: Isa>(vector: Vector<I>, address: *mut T) {
     unsafe { address.cast::<Vector<I>>().write_unaligned(vector) }
 }
 
-/// Stores past the cache, where the processor can.
+/// A non-temporal store, where the processor has one.
 ///
 /// # Safety
 /// A whole vector must be writable at `address`, which is a multiple of its size. Nothing else may

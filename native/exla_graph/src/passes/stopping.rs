@@ -1,9 +1,9 @@
 //! Lets the loops of a program that XLA compiles be stopped from outside.
 //!
 //! XLA cannot cancel a run, and a custom call in a loop would keep it from compiling the loop whole.
-//! So the program gets a last parameter: a table of ones in our own memory, which is zeroed to stop
-//! the run. A loop goes on only while the table says so. It reads another entry in each round, since
-//! XLA would move a read of one entry out of the loop. A stopped run's results mean nothing.
+//! So the program takes a stop flag as an extra argument, which each loop's condition reads. The flag
+//! is an array whose bytes are all 1 until the run is stopped, and each round reads the next byte, since
+//! XLA would hoist a read of a fixed one. A stopped run's results mean nothing.
 
 use std::collections::HashSet;
 

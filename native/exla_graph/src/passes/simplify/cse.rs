@@ -1,7 +1,8 @@
 //! Common-subexpression elimination. Each layer of a model writes the same masks and tables again.
 
-use std::collections::HashMap;
 use std::sync::Arc;
+
+use foldhash::{HashMap, HashMapExt};
 
 use crate::rewrite::{Log, rebuild};
 use crate::scopes::SMALL;
@@ -23,7 +24,8 @@ enum Key {
 pub fn apply(module: &Module, target: Target, log: &mut Log) -> Result<Module> {
     // A reducer may use nothing from outside, and only what has no parameter in it could be shared.
     let has_reducers = module.live().any(|entry| entry.node.is_fold());
-    let (enabled, mut known) = (log.allows(NAME), HashMap::<Key, Vec<ValueId>>::new());
+    let enabled = log.allows(NAME);
+    let mut known = HashMap::<Key, Vec<ValueId>>::with_capacity(module.graph.entries().len());
     let checks = IndexChecks::find(module)?;
     let mut varies = vec![false; module.graph.value_count()];
     rebuild(module, |editor, entry, node, operands| {

@@ -1,12 +1,11 @@
-//! How the data of a collective moves through the ranks' boxes, a box of the stream at a time.
+//! How the data of a collective moves through the ranks' buffers, one buffer's worth at a time.
 //!
-//! Between cores that share no cache, it is several times slower to write a box again and again
-//! through the cache while others only read it. So a box is either written past the cache, or
-//! overwritten by its reader.
+//! Rewriting cached lines that another core has read is slow if the cores share no cache. So a buffer
+//! that only other ranks read uses non-temporal stores, and any other is overwritten by its reader.
 
 use exla_graph::TensorType;
 use exla_graph::collective::Operation;
-use exla_ipc::group::{Boxes, Geometry, HEADER};
+use exla_ipc::group::{Buffers, Geometry, HEADER};
 use exla_kernels::collective::{Terms, Writing, copy, replace};
 use exla_kernels::{ALIGNMENT, Block};
 
@@ -25,9 +24,9 @@ enum Method {
         root: usize,
     },
     Gather,
-    /// Every rank reads all of every box.
+    /// Every rank reads all of every buffer.
     ReduceWhole(Reducer),
-    /// Each rank reduces one share of the boxes, and leaves the result there for their owners.
+    /// Each rank reduces one share of the buffers, and leaves the result there for their owners.
     ReduceShares(Reducer),
 }
 
@@ -94,7 +93,7 @@ impl Exchange {
                 Method::ReduceWhole(Reducer::new(reduction, size)?)
             }
             Operation::AllReduce(reduction) => {
-                // A stream that is shorter than a box is still shared evenly.
+                // A stream that is shorter than a buffer is still shared evenly.
                 let unit = ALIGNMENT * size;
                 chunk = (capacity / unit * unit).min(stream.length.next_multiple_of(unit));
                 Method::ReduceShares(Reducer::new(reduction, size)?)
@@ -114,15 +113,15 @@ impl Exchange {
     }
 
     /// Takes in what the ranks sent in a step.
-    pub fn receive(&mut self, step: usize, boxes: &mut Boxes<'_>) -> Result<()> {
+    pub fn receive(&mut self, step: usize, buffers: &mut Buffers<'_>) -> Result<()> {
         let Self { rank, size, chunk, ref stream, ref mut results, .. } = *self;
         let (start, writing) = (step * chunk, results.writing);
-        // A rank's own data is read from its tensor, which is nearer than its box.
+        // A rank's own data is read from its tensor, which is nearer than its buffer.
         macro_rules! values {
             ($piece:ident) => {
                 |from: usize| match from == rank {
                     true => $piece.bytes,
-                    false => boxes.incoming(from, $piece.at(HEADER)),
+                    false => buffers.incoming(from, $piece.at(HEADER)),
                 }
             };
         }
@@ -148,7 +147,7 @@ impl Exchange {
             Method::ReduceShares(reducer) => {
                 let share = chunk / size;
                 for piece in stream.pieces(start + rank * share, share) {
-                    let others = &mut boxes.incoming_mut(piece.at(HEADER + rank * share));
+                    let others = &mut buffers.incoming_mut(piece.at(HEADER + rank * share));
                     let terms = Terms { rank, own: piece.bytes, others };
                     reducer.run_in_place(piece.ty.element(), terms, results.of(&piece), writing)?;
                 }
@@ -157,11 +156,11 @@ impl Exchange {
         Ok(())
     }
 
-    /// Takes out any results that the others have left in this rank's box, and fills it for a step.
+    /// Takes out any results that the others have left in this rank's buffer, and fills it for a step.
     /// Past the end of the stream there is nothing to fill it with.
-    pub fn send(&mut self, step: usize, boxes: &mut Boxes<'_>) {
+    pub fn send(&mut self, step: usize, buffers: &mut Buffers<'_>) {
         let Self { rank, size, chunk, ref stream, ref mut results, .. } = *self;
-        let (start, own) = (step * chunk, &mut boxes.outgoing()[HEADER..][..chunk]);
+        let (start, own) = (step * chunk, &mut buffers.outgoing()[HEADER..][..chunk]);
         match self.method {
             Method::Broadcast { root } if root != rank => {}
             Method::ReduceShares(_) => {

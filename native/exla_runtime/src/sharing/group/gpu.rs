@@ -1,7 +1,7 @@
 //! One call of a group through GPU memory.
 //!
 //! Each rank copies its tensors into a shared allocation of its own, its staging buffer. After one
-//! step the others copy from there, and after a second it may be written again. The boxes carry only
+//! step the others copy from there, and after a second it may be written again. Host memory carries only
 //! where the buffers are, and whether each rank could reach them.
 
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use exla_cuda::{Address, Allocation, Format, Gpu, Purpose, Stream};
 use exla_graph::TensorType;
 use exla_graph::collective::{Collective, Operation, Phase};
 use exla_ipc::format::{ALIGNMENT, Key, Placement};
-use exla_ipc::group::{Boxes, HEADER, Member};
+use exla_ipc::group::{Buffers, HEADER, Member};
 
 use super::header::{Header, Transport};
 use crate::error::{Result, refuse};
@@ -98,26 +98,26 @@ impl<'a> GpuCall<'a> {
         wait(member)?;
         let Some(own) = staging.reserve(self.gpu, self.staged_size)? else { return Ok(false) };
         self.stage(&own, member.rank)?;
-        self.header.write(&mut member.boxes());
-        write_placement(own.placement(), &mut member.boxes());
+        self.header.write(&mut member.buffers());
+        write_placement(own.placement(), &mut member.buffers());
         member.arrive();
         wait(member)?;
 
         let rank = member.rank;
-        let mut boxes = member.boxes();
-        if ranks.clone().any(|rank| Header::read(&boxes, rank) != self.header) {
+        let mut buffers = member.buffers();
+        if ranks.clone().any(|rank| Header::read(&buffers, rank) != self.header) {
             return Ok(false);
         }
-        let placements: Vec<_> = ranks.clone().map(|rank| read_placement(&boxes, rank)).collect();
+        let placements: Vec<_> = ranks.clone().map(|rank| read_placement(&buffers, rank)).collect();
         let is_open = staging.open(&placements, self.gpu, self.staged_size);
         if is_open {
             self.collect(&staging.opened, rank)?;
         }
-        boxes.outgoing()[HEADER] = is_open.into();
+        buffers.outgoing()[HEADER] = is_open.into();
         member.arrive();
         wait(member)?;
-        let boxes = member.boxes();
-        Ok(ranks.into_iter().all(|rank| boxes.incoming(rank, HEADER..HEADER + 1) == [1]))
+        let buffers = member.buffers();
+        Ok(ranks.into_iter().all(|rank| buffers.incoming(rank, HEADER..HEADER + 1) == [1]))
     }
 
     fn stage(&self, own: &Allocation, rank: usize) -> Result<()> {
@@ -127,8 +127,8 @@ impl<'a> GpuCall<'a> {
         self.copy(parts.map(|x| (x.argument, own.address + x.offset as Address, x.size)))
     }
 
-    fn collect(&self, buffers: &[Arc<Allocation>], rank: usize) -> Result<()> {
-        let pairs = self.tensors.iter().flat_map(|x| (0..buffers.len()).map(move |from| (x, from)));
+    fn collect(&self, staged: &[Arc<Allocation>], rank: usize) -> Result<()> {
+        let pairs = self.tensors.iter().flat_map(|x| (0..staged.len()).map(move |from| (x, from)));
         self.copy(pairs.map(|(x, from)| {
             let shard_of = |rank: usize| x.whole.saturating_sub(rank * x.shard).min(x.shard);
             let (source, target, size) = match (self.call.phase, self.call.operation) {
@@ -137,7 +137,7 @@ impl<'a> GpuCall<'a> {
                 (_, Operation::Broadcast { root }) => (0, 0, if from == root { x.size } else { 0 }),
                 _ => (0, from * x.size, x.size),
             };
-            let source = buffers[from].address + (x.offset + source) as Address;
+            let source = staged[from].address + (x.offset + source) as Address;
             (source, x.result + target as Address, size)
         }))
     }
@@ -182,19 +182,22 @@ impl Staging {
     }
 }
 
-fn write_placement(Placement { uuid, size, key }: Placement, boxes: &mut Boxes<'_>) {
+fn write_placement(Placement { uuid, size, key }: Placement, buffers: &mut Buffers<'_>) {
     let Key::Descriptor(ticket) = key else { unreachable!("a staging buffer has a descriptor") };
     let bytes = [&uuid[..], &(size as u64).to_le_bytes(), &ticket].concat();
-    boxes.outgoing()[HEADER..][..bytes.len()].copy_from_slice(&bytes);
+    buffers.outgoing()[HEADER..][..bytes.len()].copy_from_slice(&bytes);
 }
 
-fn read_placement(boxes: &Boxes<'_>, rank: usize) -> Placement {
-    fn field<const N: usize>(boxes: &Boxes<'_>, rank: usize, start: usize) -> [u8; N] {
-        boxes.incoming(rank, HEADER + start..HEADER + start + N).try_into().expect("it has N bytes")
+fn read_placement(buffers: &Buffers<'_>, rank: usize) -> Placement {
+    fn field<const N: usize>(buffers: &Buffers<'_>, rank: usize, start: usize) -> [u8; N] {
+        buffers
+            .incoming(rank, HEADER + start..HEADER + start + N)
+            .try_into()
+            .expect("it has N bytes")
     }
     Placement {
-        uuid: field(boxes, rank, 0),
-        size: u64::from_le_bytes(field(boxes, rank, 16)) as usize,
-        key: Key::Descriptor(field(boxes, rank, 24)),
+        uuid: field(buffers, rank, 0),
+        size: u64::from_le_bytes(field(buffers, rank, 16)) as usize,
+        key: Key::Descriptor(field(buffers, rank, 24)),
     }
 }

@@ -1,13 +1,13 @@
-//! What a rank puts at the start of its first box, so that the others can tell that it makes their call.
+//! What a rank puts at the start of its first buffer, so that the others can tell that it makes their call.
 
 use std::iter::once;
 
 use exla_graph::TensorType;
 use exla_graph::collective::{Operation, Phase};
-use exla_ipc::group::Boxes;
+use exla_ipc::group::Buffers;
 use sha2::{Digest, Sha256};
 
-/// How the boxes are used. Ranks that differ in it would misread each other, so they must agree on it.
+/// How the buffers are used. Ranks that differ in it would misread each other, so they must agree on it.
 pub(super) const PROTOCOL: u8 = 3;
 const DIGEST: usize = 32;
 
@@ -45,12 +45,12 @@ impl Header {
         Self(bytes)
     }
 
-    pub fn read(boxes: &Boxes<'_>, rank: usize) -> Self {
-        Self(boxes.incoming(rank, 0..DIGEST + 1).try_into().expect("it has that length"))
+    pub fn read(buffers: &Buffers<'_>, rank: usize) -> Self {
+        Self(buffers.incoming(rank, 0..DIGEST + 1).try_into().expect("it has that length"))
     }
 
-    pub fn write(self, boxes: &mut Boxes<'_>) {
-        boxes.outgoing()[..self.0.len()].copy_from_slice(&self.0);
+    pub fn write(self, buffers: &mut Buffers<'_>) {
+        buffers.outgoing()[..self.0.len()].copy_from_slice(&self.0);
     }
 
     pub fn is_for_gpus(self) -> bool {

@@ -50,8 +50,8 @@ impl HostCall {
     /// Does the work between two waits, and says whether that was the last. The member must be ready.
     pub fn advance(&mut self, member: &mut Member) -> Result<bool> {
         let Geometry { size, capacity } = member.geometry;
-        let mut boxes = member.boxes();
-        let header = |rank| Header::read(&boxes, rank);
+        let mut buffers = member.buffers();
+        let header = |rank| Header::read(&buffers, rank);
         // A rank that began on its GPU starts again here, now that it has seen this one.
         if matches!(self.stage, Stage::Exchanging(1))
             && (0..size).any(|rank| header(rank).is_for_gpus())
@@ -61,24 +61,24 @@ impl HostCall {
         let agrees = |rank| header(rank) == self.header;
         self.stage = match self.stage {
             Stage::Comparing => {
-                let data = |rank| boxes.incoming(rank, HEADER..HEADER + capacity);
+                let data = |rank| buffers.incoming(rank, HEADER..HEADER + capacity);
                 refuse!("{}", first_difference((0..size).map(data)))
             }
             Stage::Exchanging(1) if !(0..size).all(agrees) => {
                 let text = self.describe().into_bytes().into_iter().chain(once(0));
-                let own = &mut boxes.outgoing()[HEADER..];
+                let own = &mut buffers.outgoing()[HEADER..];
                 own.iter_mut().zip(text).for_each(|(place, byte)| *place = byte);
                 Stage::Comparing
             }
             Stage::Exchanging(step) => {
                 if step == 0 {
-                    self.header.write(&mut boxes);
-                } else if let Err(error) = self.exchange.receive(step - 1, &mut boxes) {
+                    self.header.write(&mut buffers);
+                } else if let Err(error) = self.exchange.receive(step - 1, &mut buffers) {
                     // The others must not take this rank's next call for the rest of this one.
                     member.give_up();
                     return Err(error);
                 }
-                self.exchange.send(step, &mut boxes);
+                self.exchange.send(step, &mut buffers);
                 if step == self.exchange.steps() {
                     return Ok(true);
                 }
@@ -113,11 +113,11 @@ impl HostCall {
 }
 
 /// Every rank reads the same descriptions, and so says the same.
-fn first_difference<'a>(boxes: impl Iterator<Item = &'a [u8]>) -> String {
+fn first_difference<'a>(buffers: impl Iterator<Item = &'a [u8]>) -> String {
     let text = |bytes: &'a [u8]| {
         String::from_utf8_lossy(bytes.split(|&byte| byte == 0).next().unwrap_or_default())
     };
-    let texts: Vec<_> = boxes.map(text).collect();
+    let texts: Vec<_> = buffers.map(text).collect();
     let difference = texts.iter().enumerate().find_map(|(rank, other)| {
         let (first, other) = texts[0].lines().zip(other.lines()).find(|(a, b)| a != b)?;
         Some(format!(": rank 0 {first}, but rank {rank} {other}"))

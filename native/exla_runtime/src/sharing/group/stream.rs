@@ -75,7 +75,7 @@ impl Stream {
 }
 
 impl Piece<'_> {
-    /// Where it lies in a box that has the piece's range at `offset`.
+    /// Where it lies in a buffer that has the piece's range at `offset`.
     pub fn at(&self, offset: usize) -> Range<usize> {
         offset + self.in_range.start..offset + self.in_range.end
     }
