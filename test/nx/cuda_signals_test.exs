@@ -185,6 +185,19 @@ defmodule EXLA.CudaSignalsTest do
     assert log =~ "nothing read its results: a wait on slot [0]"
   end
 
+  @tag gpu_stage: :callbacks
+  test "a call that uses a slot after its last signal waits for its own end" do
+    on peer = start() do
+      last = &Shared.store(&1, Signal.wait(&2, [0], timeout: 200, after: &3))
+      store = fn -> EXLA.jit_apply(last, [ref, pad, Nx.add(ramp, 7)]) && first.(slot) end
+      :ok
+    end
+
+    assert_error(:timeout, ~r/timed out/, fn -> on(peer, do: store.()) end)
+    assert on(peer, do: {first.(slot), Signal.signal(pad, [0]), store.()}) == {0, 0, 7}
+    Cuda.real?() || assert Cuda.calls(peer, :cuStreamWaitValue32_v2) == 5
+  end
+
   test "a call with a deadline waits, and so does any on a card that cannot queue a wait" do
     on peer = start() do
       wait = &Signal.wait(&1, [0], after: Nx.negate(&2))
@@ -214,7 +227,6 @@ defmodule EXLA.CudaSignalsTest do
     assert queued?.(&signal.(&2, Shared.store(&1, &3)), on_gpu)
     assert queued?.(fn _, pad, x -> EXLA.Test.Signals.mark_each(pad, x) end, on_gpu)
     refute queued?.(&signal.(&2, Shared.store(&1, &3)), on_host)
-    refute queued?.(&Shared.store(&1, signal.(&2, &3)), on_gpu)
     refute queued?.(fn _, pad, x -> EXLA.Test.Signals.halve(signal.(pad, x)) end, on_gpu)
     refute queued?.(fn _, pad, x -> EXLA.Test.Signals.show(signal.(pad, x)) end, on_gpu)
   end

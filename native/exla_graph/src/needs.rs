@@ -12,6 +12,8 @@ pub struct Needs {
     pub valid_arguments: bool,
     /// It has effects, all of which a GPU's stream can queue.
     pub queued_effects: bool,
+    /// It uses a slot after its last signal, so only the call's return says that it has.
+    pub awaited: bool,
 }
 
 impl Needs {
@@ -26,6 +28,7 @@ impl Needs {
             map: on_host && has_fold(),
             valid_arguments: !on_host && queueing::has_open_loop(module),
             queued_effects: target == Target::Cuda && queueing::queues_effects(module)?,
+            awaited: !on_host && !queueing::signals_last(module),
         })
     }
 
@@ -33,6 +36,6 @@ impl Needs {
     pub fn of_text(text: &str) -> Self {
         let host_kernels = text.contains(&format!("\"{KERNEL_TARGET}\""));
         let map = text.contains("\"stablehlo.map\"");
-        Self { host_kernels, map, valid_arguments: true, queued_effects: false }
+        Self { host_kernels, map, valid_arguments: true, queued_effects: false, awaited: false }
     }
 }

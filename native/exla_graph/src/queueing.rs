@@ -15,24 +15,26 @@ pub fn has_open_loop(module: &Module) -> bool {
     module.live().any(|entry| matches!(entry.node, Node::While(_)) && is_open(entry))
 }
 
+/// Whether a signal follows its last use of a slot. If none does, whoever else uses the slot must be
+/// relying on the call's return.
+pub fn signals_last(module: &Module) -> bool {
+    let is_signal = module.live().filter_map(|entry| match entry.node {
+        Node::Effect(Effect::Signal { change, .. }, _) if change != Change::None => Some(true),
+        Node::Effect(Effect::Store { .. } | Effect::Load { .. }, _) => Some(false),
+        _ => None,
+    });
+    is_signal.last().unwrap_or(true)
+}
+
 /// Whether it has effects, and all of them can be queued on the stream.
 pub fn queues_effects(module: &Module) -> Result<bool> {
-    // Whoever does not signal after using a slot relies on the call's return instead.
-    let (mut any, mut is_unannounced) = (false, false);
-    for entry in module.live() {
-        match entry.node {
-            Node::Effect(Effect::Signal { change, .. }, _) => {
-                any = true;
-                is_unannounced &= change == Change::None;
-            }
-            Node::Effect(Effect::Store { on_gpu: true } | Effect::Load { on_gpu: true }, _) => {
-                is_unannounced = true
-            }
-            Node::Effect(..) => return Ok(false),
-            _ => {}
-        }
-    }
-    if !any || is_unannounced || has_open_loop(module) {
+    let fits = module.live().filter_map(|entry| match entry.node {
+        Node::Effect(Effect::Signal { .. }, _) => Some(true),
+        Node::Effect(Effect::Store { on_gpu } | Effect::Load { on_gpu }, _) => Some(on_gpu),
+        Node::Effect(..) => Some(false),
+        _ => None,
+    });
+    if fits.min() != Some(true) || has_open_loop(module) {
         return Ok(false);
     }
     let (graph, scopes) = (&module.graph, scopes::assign(module)?);

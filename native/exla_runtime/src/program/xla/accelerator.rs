@@ -41,7 +41,8 @@ fn execute(
     let queues_effects =
         ordered.map_or(Ok(false), |run| prepare_effects(program, place, arguments, run))?;
     let calls_back = program.source.ordered && !queues_effects;
-    let is_awaited = ordered.is_some_and(|run| run.is_awaited.load(Relaxed));
+    let is_awaited =
+        program.source.needs.awaited || ordered.is_some_and(|run| run.is_awaited.load(Relaxed));
     let returns_early = !calls_back
         && !is_awaited
         && aliasing == Aliasing::Donate
