@@ -68,7 +68,14 @@ defmodule EXLA.CudaSignalsTest do
       consume = EXLA.jit(&Signal.signal(&2, [0], after: Nx.negate(ask.(&1, &2, &3))))
       round = fn -> step.(ramp, 60_000) && consume.(ref, pad, ramp) end
       Signal.signal(pad, [0])
-      for _ <- 1..2, do: first.(round.())
+      first.(round.())
+
+      # Each call in flight has an id, which is uploaded the first time that so many are in flight.
+      Signal.signal(pad, [0], value: 0)
+      queued = for _ <- 1..4, do: round.()
+      Signal.signal(pad, [0])
+      Enum.each(queued, first)
+      first.(round.())
     end
 
     names = ~w(cuStreamSynchronize cuCtxSynchronize upload download host_copy)
