@@ -1,6 +1,6 @@
 //! What ops cost on these kernels, where that is far less than the bound that holds for any engine.
 
-use exla_graph::ElementType::{BF16, F16, F32};
+use exla_graph::ElementType::{BF16, C64, F16, F32, S32};
 use exla_graph::{Binary, ElementType, Op, TensorType, Unary};
 
 use crate::elementwise::recipe::recipe;
@@ -25,6 +25,10 @@ fn vectorized(op: &Op, operands: &[&TensorType], out: &TensorType) -> Option<u64
     let is_quick = |element: ElementType| {
         !element.is_complex() && (element.working() == element || matches!(element, F16 | BF16))
     };
+    let is_paired = matches!(op, Op::Binary(Binary::Add | Binary::Subtract | Binary::Multiply));
+    if is_paired && operands.iter().all(|&ty| ty == out) && out.element() == C64 {
+        return Some(2 * out.count() as u64);
+    }
     let all = || operands.iter().copied().chain([out]);
     if !all().all(|ty| is_quick(ty.element())) {
         return None;
@@ -32,13 +36,18 @@ fn vectorized(op: &Op, operands: &[&TensorType], out: &TensorType) -> Option<u64
     let words = |ty: &TensorType| ty.count() as u64 * ty.element().bits().div_ceil(32) as u64;
     let (largest, x) = (all().map(words).max()?, operands.first()?);
     let has_long_rows = |ty: &TensorType| ty.dims().last() >= Some(&LONG_RUN);
+    let copies_runs =
+        |after: usize| x.dims()[after + 1..].iter().product::<usize>() >= 8 * LONG_RUN;
     let factor = match op {
+        // It reads no more of the table than it writes.
+        &Op::Take { axis } if copies_runs(axis) => return Some(words(out)),
         _ if !has_long_rows(out) && !matches!(op, Op::Reduce { .. } | Op::ArgReduce { .. }) => {
             return None;
         }
         Op::Binary(Binary::Pow | Binary::Remainder | Binary::Quotient) => return None,
         // Large angles go to the C library.
         Op::Unary(Unary::Sin | Unary::Cos | Unary::Tan) => return None,
+        Op::Convert if (x.element(), out.element()) == (F32, S32) => 1,
         // Most conversions from floats to integers are not vectorized.
         Op::Convert if x.element().is_float() && out.element().is_integer() => 4,
         _ if op.is_elementwise() => match recipe(op, |i| operands[i].element(), out).cost {
@@ -49,6 +58,7 @@ fn vectorized(op: &Op, operands: &[&TensorType], out: &TensorType) -> Option<u64
         Op::Reduce { .. } | Op::ArgReduce { .. } if has_long_rows(x) => 1,
         Op::Transpose { axes } if axes.last() == Some(&(x.rank() - 1)) => 1,
         Op::Broadcast { .. } | Op::Reverse { .. } | Op::Concatenate { .. } | Op::PutSlice => 1,
+        Op::Pad { padding } if has_long_rows(x) && padding.iter().all(|pad| pad.interior == 0) => 1,
         _ => return None,
     };
     Some(largest.saturating_mul(factor))

@@ -2,9 +2,10 @@
 //! on our own threads while the calling process waits for a message.
 
 use std::collections::VecDeque;
-use std::time::Duration;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::error::{Error, Result};
 
@@ -18,16 +19,19 @@ const STACK: usize = 64 << 20;
 /// When the address space is short. It is enough for the deepest nesting that a graph may have.
 const LEAST_STACK: usize = 16 << 20;
 const IDLE: Duration = Duration::from_secs(5);
+/// How long a thread stays awake for the next job. In a loop, that comes sooner than it could be woken.
+const LINGER: Duration = Duration::from_micros(100);
 const UNLIMITED: usize = usize::MAX;
 
 /// Kernels and copies. Each job waits for a core, and shares it with the others.
-pub static COMPUTE: Pool = Pool::new("exla_compute", |threads| 2 * threads + 2).computing();
+pub static COMPUTE: Pool =
+    Pool::new("exla_compute", |threads| 2 * threads + 2).computing().lingering();
 /// Compilation, which takes much memory.
 pub static COMPILE: Pool = Pool::new("exla_compile", |threads| threads.max(2));
 /// Threads that mostly wait for a device.
 pub static RUN: Pool = Pool::new("exla_run", |threads| 16 + 2 * threads);
 /// Programs that have been [admitted](crate::admission), and wait for nothing but a core or a device.
-pub static PROGRAMS: Pool = Pool::new("exla_program", |threads| 64 + 4 * threads);
+pub static PROGRAMS: Pool = Pool::new("exla_program", |threads| 64 + 4 * threads).lingering();
 /// Admitted programs that call back. They may wait for each other, so each gets a thread at once.
 pub static CALLING: Pool = Pool::new("exla_calling", |_| UNLIMITED);
 /// Serving the effects that are queued on GPUs.
@@ -43,6 +47,9 @@ pub struct Pool {
     /// The most threads, given the budget of those that compute.
     limit: fn(usize) -> usize,
     computes: bool,
+    lingers: bool,
+    /// How many jobs have been added, for a look that takes no lock.
+    added: AtomicUsize,
     state: Mutex<PoolState>,
     work_added: Condvar,
 }
@@ -51,16 +58,36 @@ struct PoolState {
     queue: VecDeque<Job>,
     threads: usize,
     idle: usize,
+    /// Whether one of the idle threads is awake.
+    is_lingering: bool,
 }
 
 impl Pool {
     const fn new(name: &'static str, limit: fn(usize) -> usize) -> Self {
-        let state = Mutex::new(PoolState { queue: VecDeque::new(), threads: 0, idle: 0 });
-        Self { name, limit, computes: false, state, work_added: Condvar::new() }
+        let state = Mutex::new(PoolState {
+            queue: VecDeque::new(),
+            threads: 0,
+            idle: 0,
+            is_lingering: false,
+        });
+        Self {
+            name,
+            limit,
+            computes: false,
+            lingers: false,
+            added: AtomicUsize::new(0),
+            state,
+            work_added: Condvar::new(),
+        }
     }
 
     const fn computing(mut self) -> Self {
         self.computes = true;
+        self
+    }
+
+    const fn lingering(mut self) -> Self {
+        self.lingers = true;
         self
     }
 
@@ -83,8 +110,12 @@ impl Pool {
             }
         }
         state.queue.push_back(Box::new(job));
+        self.added.fetch_add(1, Relaxed);
+        let needs_waking = state.queue.len() > usize::from(state.is_lingering);
         drop(state);
-        self.work_added.notify_one();
+        if needs_waking {
+            self.work_added.notify_one();
+        }
         Ok(())
     }
 
@@ -100,9 +131,12 @@ impl Pool {
         loop {
             if let Some(job) = state.queue.pop_front() {
                 let work = || if self.computes { exla_kernels::with_core(job) } else { job() };
-                let _ = parking_lot::MutexGuard::unlocked(&mut state, || {
+                let _ = MutexGuard::unlocked(&mut state, || {
                     std::panic::catch_unwind(std::panic::AssertUnwindSafe(work))
                 });
+                if self.lingers && state.queue.is_empty() && !state.is_lingering {
+                    self.linger(&mut state);
+                }
                 continue;
             }
             state.idle += 1;
@@ -118,6 +152,17 @@ impl Pool {
                 return;
             }
         }
+    }
+
+    fn linger(&self, state: &mut MutexGuard<'_, PoolState>) {
+        let (seen, since) = (self.added.load(Relaxed), Instant::now());
+        (state.idle, state.is_lingering) = (state.idle + 1, true);
+        MutexGuard::unlocked(state, || {
+            while self.added.load(Relaxed) == seen && since.elapsed() < LINGER {
+                std::thread::yield_now();
+            }
+        });
+        (state.idle, state.is_lingering) = (state.idle - 1, false);
     }
 
     /// Blocks until a single-threaded pool has done all that it was given so far.
@@ -154,5 +199,20 @@ impl<T: Send> std::ops::Deref for Reaped<T> {
 impl<T: Send> Drop for Reaped<T> {
     fn drop(&mut self) {
         reap(self.0.take());
+    }
+}
+
+#[test]
+fn a_job_starts_at_once_whether_a_thread_lingers_sleeps_or_is_busy() {
+    static POOL: Pool = Pool::new("exla_test", |_| 2).lingering();
+    for round in 0..400 {
+        // Each of two jobs waits for the other, so a missed wake-up would leave both waiting.
+        let both = std::sync::Arc::new(std::sync::Barrier::new(2));
+        let (done, ended) = std::sync::mpsc::channel();
+        for (both, done) in [(both.clone(), done.clone()), (both, done)] {
+            POOL.spawn(move || _ = done.send(both.wait())).unwrap();
+        }
+        (0..2).for_each(|_| _ = ended.recv_timeout(IDLE / 2).expect("a job never started"));
+        std::thread::sleep(LINGER * (round % 8) / 4);
     }
 }

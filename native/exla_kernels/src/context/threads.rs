@@ -207,10 +207,12 @@ unsafe impl Sync for Job {}
 
 impl Job {
     /// The caller works from the front and its helpers from the back. So from one op to the next,
-    /// a thread tends to get the same part of a tensor, which is still in its cache.
+    /// a thread tends to get the same part of a tensor, which is still in its cache. The second
+    /// half of the tasks is reversed, so that helpers too go through memory as it is prefetched.
     fn work(&self, goes_on: impl Fn() -> bool, mut next: impl FnMut() -> usize) {
         while goes_on() && self.claimed.fetch_add(1, Relaxed) < self.count {
-            let index = next();
+            let (turn, half) = (next(), self.count / 2);
+            let index = if turn < half { turn } else { half + self.count - 1 - turn };
             // SAFETY: `for_each` does not return until this index is counted as finished.
             if catch_unwind(AssertUnwindSafe(|| unsafe { (*self.task)(index) })).is_err() {
                 self.panicked.store(true, Relaxed);

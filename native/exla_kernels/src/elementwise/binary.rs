@@ -89,14 +89,9 @@ fn power_of_singles(operands: [&[u8]; 2], out: &mut [u8]) {
             map([operands[0]], out, |x: f32| (f64::from(x) * f64::from(x) * f64::from(x)) as f32)
         }
         _ if vectorized!(bases.iter().fold(true, |all, x| all & (*x > 0.0) & is_ordinary(x)))
-            && exponents.iter().all(is_ordinary) =>
+            && vectorized!(exponents.iter().fold(true, |all, y| all & is_ordinary(y))) =>
         {
-            zip(
-                operands,
-                out,
-                #[inline(always)]
-                |x: f32, y: f32| math::exp(f64::from(y) * math::ln(x.into())) as f32,
-            )
+            zip(operands, out, math::power)
         }
         _ => zip_slowly(operands, out, |x: f32, y: f32| f64::from(x).powf(y.into()) as f32),
     }

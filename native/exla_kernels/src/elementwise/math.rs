@@ -284,6 +284,37 @@ pub fn ln(x: f64) -> f64 {
     if x > 0.0 && x < f64::INFINITY { value } else { edge }
 }
 
+/// For a positive `x`, and both finite. These are [`ln`] and [`exp`] with no special cases, and with
+/// series that end at an error of 1e-10.
+#[inline(always)]
+pub fn power(x: f32, y: f32) -> f32 {
+    let bits = f64::from(x).to_bits();
+    let shifted =
+        bits.wrapping_add(1f64.to_bits() - std::f64::consts::FRAC_1_SQRT_2.to_bits()) >> 52;
+    let m = f64::from_bits(bits.wrapping_sub(shifted.wrapping_sub(1023) << 52));
+    let k = f64::from_bits(ROUNDER.to_bits() + shifted) - (ROUNDER + 1023.0);
+    let s = (m - 1.0) / (m + 1.0);
+    let series =
+        polynomial!(s * s, 2.0, 2.0 / 3.0, 2.0 / 5.0, 2.0 / 7.0, 2.0 / 9.0, 2.0 / 11.0, 2.0 / 13.0);
+    let exponent = (f64::from(y) * (s * series).mul_add(LOG2_E, k)).clamp(-200.0, 200.0);
+    let rounded = exponent + ROUNDER;
+    let r = (exponent - (rounded - ROUNDER)) * LN_2;
+    let grown = polynomial!(
+        r,
+        1.0,
+        1.0,
+        1.0 / 2.0,
+        1.0 / 6.0,
+        1.0 / 24.0,
+        1.0 / 120.0,
+        1.0 / 720.0,
+        1.0 / 5040.0,
+        1.0 / 40320.0,
+        1.0 / 362880.0,
+    );
+    (grown * power_of_two(rounded)) as f32
+}
+
 /// The second term puts back what the rounding of `1 + x` has lost.
 #[inline(always)]
 pub fn ln_1p(x: f64) -> f64 {

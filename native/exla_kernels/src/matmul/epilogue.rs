@@ -155,6 +155,10 @@ for_each_isa! {
                 on_vectors::<I, 2>(isa, terms, row, at);
                 at += 2 * lanes;
             }
+            if at + lanes <= length {
+                on_vectors::<I, 1>(isa, terms, row, at);
+                at += lanes;
+            }
             for term in terms {
                 for at in at..length {
                     let operand = *term.operand.add(if term.varies { at } else { 0 });

@@ -34,25 +34,26 @@ for_each_isa! {
             let mut first = 0;
             macro_rules! vectors {
                 ($count:literal) => {
-                    // The last group overlaps the one before, if that leaves most of it to do.
-                    while $count * lanes <= count && first + $count * lanes / 2 < count {
-                        first = first.min(count - $count * lanes);
+                    // The last vectors overlap those before them.
+                    while lanes <= count && first + $count / 2 * lanes < count {
+                        let starts: [usize; $count] = std::array::from_fn(|v| (first + v * lanes).min(count - lanes));
                         let mut sums = [T::splat(isa, T::ZERO); $count];
                         for &[a, b] in depth {
-                            let (a, b) = (left.offset(a).add(first), right.offset(b).add(STEP * first));
-                            for (v, sum) in sums.iter_mut().enumerate() {
-                                let b = if STEP == 0 { T::splat(isa, *b) } else { load::<T, I>(b.add(v * lanes)) };
-                                *sum = T::mul_add(isa, load::<T, I>(a.add(v * lanes)), b, *sum);
+                            let (a, b) = (left.offset(a), right.offset(b));
+                            for (sum, at) in sums.iter_mut().zip(starts) {
+                                let b = if STEP == 0 { T::splat(isa, *b) } else { load::<T, I>(b.add(at)) };
+                                *sum = T::mul_add(isa, load::<T, I>(a.add(at)), b, *sum);
                             }
                         }
-                        for sum in sums {
-                            store::<T, I>(sum, out.add(first));
-                            first += lanes;
+                        for (sum, at) in sums.into_iter().zip(starts) {
+                            store::<T, I>(sum, out.add(at));
                         }
+                        first += $count * lanes;
                     }
                 };
             }
             vectors!(4);
+            vectors!(2);
             vectors!(1);
             for lane in first..count {
                 // In a vector too, so that a result does not depend on its lane.

@@ -1,8 +1,11 @@
 //! The innermost loop of the packed kernel, which sums tiles of the result in registers.
 
-use rten_simd::Isa;
+use std::ops::Range;
 
-use super::sum::Sum;
+use rten_simd::Isa;
+use rten_simd::ops::BitOps;
+
+use super::sum::{Sum, tile_width};
 use crate::simd::{Vector, for_each_isa, has_many_registers, lanes, load, prefetch, store};
 
 pub const ROWS: usize = 6;
@@ -52,13 +55,35 @@ for_each_isa! {
 pub unsafe fn sweep_with<T: Sum, S: Step<T>, I: Isa>(isa: I, sliver: &Sliver<'_, T>) {
     // SAFETY: the caller's promise.
     unsafe {
-        match (sliver.count.div_ceil(2), const { has_many_registers::<I>() }) {
-            (1, false) => tiles::<T, S, I, 2, 2>(isa, sliver),
-            (2, false) => tiles::<T, S, I, 4, 2>(isa, sliver),
-            (_, false) => tiles::<T, S, I, 6, 2>(isa, sliver),
-            (1, true) => tiles::<T, S, I, 2, 4>(isa, sliver),
-            (2, true) => tiles::<T, S, I, 4, 4>(isa, sliver),
-            (_, true) => tiles::<T, S, I, 6, 4>(isa, sliver),
+        match const { has_many_registers::<I>() } {
+            true => sweep_panels::<T, S, I, 4, 2>(isa, sliver),
+            false => sweep_panels::<T, S, I, 2, 1>(isa, sliver),
+        }
+    }
+}
+
+/// A panel is `V` vectors wide. If the last one is mostly padding, its tile has `HALF` of them, or one.
+#[inline(always)]
+unsafe fn sweep_panels<T: Sum, S: Step<T>, I: Isa, const V: usize, const HALF: usize>(
+    isa: I,
+    sliver: &Sliver<'_, T>,
+) {
+    let lanes = lanes::<T, I>();
+    let rest = sliver.columns % (V * lanes);
+    let rest = if T::IS_FLOAT && rest <= HALF * lanes { rest } else { 0 };
+    let whole = sliver.columns - rest;
+    // SAFETY: the caller's promise.
+    unsafe {
+        match sliver.count.div_ceil(2) {
+            1 => tiles::<T, S, I, 2, V>(isa, sliver, 0..whole),
+            2 => tiles::<T, S, I, 4, V>(isa, sliver, 0..whole),
+            _ => tiles::<T, S, I, ROWS, V>(isa, sliver, 0..whole),
+        }
+        if T::IS_FLOAT && rest > 0 {
+            match HALF > 1 && rest > lanes {
+                true => tiles::<T, S, I, ROWS, HALF>(isa, sliver, whole..sliver.columns),
+                false => tiles::<T, S, I, ROWS, 1>(isa, sliver, whole..sliver.columns),
+            }
         }
     }
 }
@@ -68,15 +93,18 @@ pub unsafe fn sweep_with<T: Sum, S: Step<T>, I: Isa>(isa: I, sliver: &Sliver<'_,
 unsafe fn tiles<T: Sum, S: Step<T>, I: Isa, const R: usize, const V: usize>(
     isa: I,
     sliver: &Sliver<'_, T>,
+    columns: Range<usize>,
 ) {
-    let (lanes, width, mut panel) = (lanes::<T, I>(), V * lanes::<T, I>(), sliver.panels);
+    let (lanes, width) = (lanes::<T, I>(), V * lanes::<T, I>());
+    let mut panel = sliver.panels.wrapping_add(columns.start * sliver.depth.len());
     let left: [*const T; R] = std::array::from_fn(|r| sliver.left[r]);
-    let (mut ahead, next) = (sliver.ahead, sliver.next);
+    let asked = columns.start / tile_width::<T, I>() * sliver.quota;
+    let (mut ahead, next) = (&sliver.ahead[asked.min(sliver.ahead.len())..], sliver.next);
     let (fours, rest) = sliver.depth.as_chunks::<4>();
     let at_once = if sliver.quota > fours.len() { 3 } else { 1 };
     // SAFETY: the sliver describes readable rows, whole panels and writable results.
     unsafe {
-        for column in (0..sliver.columns).step_by(width) {
+        for column in columns.step_by(width) {
             let mut sums = [[T::splat(isa, T::ZERO); V]; R];
             (0..R).for_each(|r| prefetch(isa, sliver.out[r].wrapping_add(column + width - 1)));
             macro_rules! step {
@@ -91,7 +119,7 @@ unsafe fn tiles<T: Sum, S: Step<T>, I: Isa, const R: usize, const V: usize>(
                             sums[r][v] = S::step(isa, factor, right[v], sums[r][v]);
                         }
                     }
-                    panel = panel.add(width);
+                    panel = panel.add(tile_width::<T, I>());
                 }};
             }
             let wanted;
@@ -112,35 +140,57 @@ unsafe fn tiles<T: Sum, S: Step<T>, I: Isa, const R: usize, const V: usize>(
                 step!(place);
             }
 
-            let count = width.min(sliver.columns - column);
+            let count = sliver.columns - column;
+            if count < width {
+                // A copy, since the sums would leave their registers if a loop indexed them.
+                let copy = sums;
+                for (row, out) in
+                    std::hint::black_box(&copy).iter().zip(&sliver.out[..sliver.count])
+                {
+                    for (&sums, at) in row.iter().zip((0..count).step_by(lanes)) {
+                        store_part::<T, I>(
+                            isa,
+                            sums,
+                            out.add(column + at),
+                            lanes.min(count - at),
+                            sliver.adds,
+                        );
+                    }
+                }
+                return;
+            }
             for r in 0..R {
                 if r >= sliver.count {
                     break;
                 }
-                let out = sliver.out[r].add(column);
-                if count == width {
-                    for v in 0..V {
-                        let at = out.add(v * lanes);
-                        let sum = if sliver.adds {
-                            T::add(isa, load::<T, I>(at), sums[r][v])
-                        } else {
-                            sums[r][v]
-                        };
-                        store::<T, I>(sum, at);
-                    }
-                } else {
-                    let row = sums[r];
-                    store_part(std::hint::black_box(&row).as_ptr().cast(), out, count, sliver.adds);
+                for v in 0..V {
+                    let at = sliver.out[r].add(column + v * lanes);
+                    let sum = if sliver.adds {
+                        T::add(isa, load::<T, I>(at), sums[r][v])
+                    } else {
+                        sums[r][v]
+                    };
+                    store::<T, I>(sum, at);
                 }
             }
         }
     }
 }
 
+/// Stores the first `count` lanes.
 #[inline(always)]
-unsafe fn store_part<T: Sum>(sums: *const T, out: *mut T, count: usize, adds: bool) {
-    for j in 0..count {
-        // SAFETY: both have `count` elements.
-        unsafe { *out.add(j) = if adds { (*out.add(j)).plus(*sums.add(j)) } else { *sums.add(j) } };
+unsafe fn store_part<T: Sum, I: Isa>(
+    isa: I,
+    sums: Vector<I>,
+    out: *mut T,
+    count: usize,
+    adds: bool,
+) {
+    let (ops, out) = (isa.f32(), out.cast::<f32>());
+    let mask = ops.first_n_mask(count * size_of::<T>() / size_of::<f32>());
+    // SAFETY: there are `count` results, and the mask keeps both accesses to them.
+    unsafe {
+        let sums = if adds { T::add(isa, ops.load_ptr_mask(out, mask), sums) } else { sums };
+        ops.store_ptr_mask(sums, out, mask);
     }
 }

@@ -122,8 +122,10 @@ fn powers_agree_with_the_library() {
     for base in [
         Tensor::new(F32, &[40_000], argument),
         Tensor::new(F32, &[5000], |i| 0.01 + i as f64 / 7.0),
+        Tensor::new(F32, &[5500], |i| 2f64.powf(i as f64 / 20.0 - 148.0)),
+        Tensor::new(F32, &[5000], |i| 1.0 + (i as f64 - 2500.0) * 1e-7),
     ] {
-        for exponent in [2.0, 3.0, 0.5, -1.5, 0.0, 40.0] {
+        for exponent in [2.0, 3.0, 0.5, -1.5, 0.0, 1.0, 40.0, 262_144.0, -(2f64.powi(120))] {
             let actual =
                 apply(&Op::Binary(Binary::Pow), &[&base, &Tensor::new(F32, &[], |_| exponent)])
                     .values();

@@ -113,6 +113,31 @@ proptest! {
 }
 
 #[test]
+fn every_width_of_the_last_tile_is_exact() {
+    for (element, n) in [F32, F64, BF16].into_iter().flat_map(|e| (5..=130).map(move |n| (e, n))) {
+        // The depth takes several blocks, so that a tile also adds to what is there.
+        let (m, k) = (17, 402);
+        let (a, b) = (Tensor::small(element, &[m, k], 1), Tensor::small(element, &[k, n], 2));
+        let (x, y) = (a.values(), b.values());
+        let sum = |at: usize| (0..k).map(|p| x[at / n * k + p] * y[p * n + at % n]).sum();
+        let actual = apply_as(&dot(&[1], &[0], &[]), &[&a, &b], Some(element.working())).values();
+        assert!(actual == (0..m * n).map(sum).collect::<Vec<f64>>(), "{element}, {n} columns");
+    }
+}
+
+#[test]
+fn every_count_of_lanes_is_exact() {
+    for count in 2..=140 {
+        let [a, b] = [1, 2].map(|seed| Tensor::small(F32, &[9, count], seed));
+        let (op, x, y) = (dot(&[0], &[0], &[1]), a.values(), b.values());
+        assert_eq!(kernel_name(&op, [&a, &b]), "dot (f32 by f32 in f32, lanewise)");
+        let sum = |lane: usize| (0..9).map(|p| x[p * count + lane] * y[p * count + lane]).sum();
+        let expected: Vec<f64> = (0..count).map(sum).collect();
+        assert_eq!(apply_as(&op, &[&a, &b], None).values(), expected, "{count} lanes");
+    }
+}
+
+#[test]
 fn products_that_are_cut_into_many_tasks_are_exact() {
     let shapes = [
         [1, 3000, 2500],

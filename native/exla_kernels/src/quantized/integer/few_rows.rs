@@ -10,7 +10,7 @@ use super::weights::Weights;
 /// The results that are computed together.
 pub const COLUMNS: usize = 4;
 /// How many bytes past the columns in hand the weights are asked for.
-const AHEAD: usize = 1024;
+const AHEAD: usize = 4096;
 
 /// # Safety
 /// The problem's activations must have been rounded, and the groups of columns must be in its result.
