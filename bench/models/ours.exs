@@ -67,7 +67,10 @@ defmodule Bench.Models.Ours do
       %{model: %{"kind" => kind}} = state when kind in @generators ->
         started = now()
         %{steps: [first | later]} = state.run.()
-        {[first.at - started, (now() - first.at) / length(later)], state}
+        times = [first.at - started, (now() - first.at) / length(later)]
+        # The peers too free the logits that they kept.
+        :erlang.garbage_collect()
+        {times, state}
 
       state ->
         {Timing.time(state.run, count), state}

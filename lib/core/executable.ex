@@ -219,7 +219,8 @@ defmodule EXLA.Executable do
   def from_source(source, options) do
     location = cache_location(options[:cache])
     engine = options[:engine] || default_engine()
-    create(options, &NIF.program_compile(&1, &2, source, engine, location))
+    encodings = options[:encodings] || []
+    create(options, &NIF.program_compile(&1, &2, source, engine, encodings, location))
   end
 
   @doc false

@@ -4,7 +4,7 @@ defmodule EXLA.Defn do
 
   require Logger
 
-  alias EXLA.Defn.{Build, Captures, CaptureSearch, Closures, Compiled, Key, Lower, Options}
+  alias EXLA.Defn.{Build, Captures, CaptureSearch, Closures, Compiled, Heap, Key, Lower, Options}
   alias EXLA.Graph.Nodes
   alias EXLA.{Cache, CodeVersion, Executable, Waiting}
 
@@ -14,7 +14,7 @@ defmodule EXLA.Defn do
 
   @spec compile(term, list, function, Options.t()) :: ([list] -> list)
   def compile(key, vars, fun, %Options{intercept: nil} = options) do
-    {compiled, captures} = fetch(key, vars, fun, options, :infinity)
+    {compiled, captures} = fetch(key, vars, fun, nil, options, :infinity)
     {call, timeout} = {Options.call(options), options.timeout}
     &Compiled.run(compiled, captures, call, Waiting.deadline(timeout), &1)
   end
@@ -26,7 +26,7 @@ defmodule EXLA.Defn do
   @spec jit(term, list, function, [list], Options.t()) :: list
   def jit(key, vars, fun, argument_lists, options) do
     deadline = Waiting.deadline(options.timeout)
-    {compiled, captures} = fetch(key, vars, fun, options, deadline)
+    {compiled, captures} = fetch(key, vars, fun, List.first(argument_lists), options, deadline)
     Compiled.run(compiled, captures, Options.call(options), deadline, argument_lists)
   end
 
@@ -87,7 +87,7 @@ defmodule EXLA.Defn do
     end
   end
 
-  defp fetch(key, vars, fun, options, deadline) do
+  defp fetch(key, vars, fun, arguments, options, deadline) do
     plain = Closures.key(key)
     cache_key = put_elem(cache_key(key, vars, options), 0, plain || key)
 
@@ -98,11 +98,12 @@ defmodule EXLA.Defn do
       _ ->
         {general, captures} = Captures.abstract(cache_key)
         trace = fn -> :timer.tc(fn -> CaptureSearch.trace(vars, fun, captures) end) end
+        options = %{options | arguments: arguments}
 
         if options.cache do
           {fetch_or_build(general, captures, trace, {key, options}, deadline), captures}
         else
-          {Build.run(key, trace.(), options, nil, deadline), captures}
+          {Heap.calmly(fn -> Build.run(key, trace.(), options, nil, deadline) end), captures}
         end
     end
   end
@@ -134,7 +135,7 @@ defmodule EXLA.Defn do
   end
 
   defp exclusively(general, deadline, build) do
-    Cache.exclusively(general, deadline, build)
+    Heap.calmly(fn -> Cache.exclusively(general, deadline, build) end)
   after
     # The modules that tracing loaded count from here on.
     CodeVersion.current()

@@ -2,7 +2,7 @@ defmodule EXLA.Encoding do
   @moduledoc false
   # How a tensor is stored, if not as its value: as quantized blocks, or as a view on a mapped matrix.
 
-  alias EXLA.{DeviceBuffer, Native, NIF, Tensors}
+  alias EXLA.{DeviceBuffer, Native, NIF, Tensors, Terms, Typespec}
   alias Nx.Tensor
 
   @type step ::
@@ -28,6 +28,21 @@ defmodule EXLA.Encoding do
     case of(tensor) do
       {_stored, [{:dequantize, _format} | _]} = quantized -> quantized
       _dense -> {tensor, []}
+    end
+  end
+
+  @doc """
+  The encoding of an argument as the NIF takes it, if that is known without loading the argument.
+  Nx passes a tensor as a closure over it alone. A wrong guess only costs a compilation.
+  """
+  @spec expected((-> Tensor.t())) :: {tuple, [step]} | nil
+  def expected(argument) do
+    with [%Tensor{data: %{__struct__: EXLA.Backend, buffer: %{ref: ref}}}] <- Terms.env(argument),
+         true <- node(ref) == node(),
+         {:ok, {stored, steps}} <- NIF.buffer_encoding(ref) do
+      {Typespec.to_native(DeviceBuffer.from_typed(stored).typespec), steps}
+    else
+      _ -> nil
     end
   end
 

@@ -254,6 +254,22 @@ defmodule EXLA.DevicesTest do
     assert on(user, do: Nx.to_number(Nx.sum(large))) == 100_000
   end
 
+  test "a function that was first built for quantized weights works on another node" do
+    [owner, user] = start_connected(2)
+
+    assert [[64.0, 64.0], [64.0, 64.0]] ==
+             (on owner, user: user.node do
+                x = Nx.broadcast(Nx.tensor(1.0, backend: Nx.BinaryBackend), {64})
+                dense = Nx.broadcast(Nx.tensor(1.0, backend: Nx.BinaryBackend), {64, 2})
+
+                for engine <- [:native, :xla] do
+                  EXLA.jit_apply(&Nx.dot/2, [x, EXLA.quantize(dense, :q8_0)], engine: engine)
+                  compiled = EXLA.compile(&Nx.dot/2, [x, dense], engine: engine)
+                  :erpc.call(user, fn -> Nx.to_list(compiled.(x, dense)) end)
+                end
+              end)
+  end
+
   test "a tensor and a compiled function work on the node that they are sent to" do
     [owner, user] = start_connected(2)
 

@@ -290,6 +290,19 @@ defmodule EXLA.QuantizedTest do
       end
     end
 
+    test "that is first called with blocks is built for them, and still takes dense weights" do
+      {x, weight} = {normal({2, 64}), EXLA.quantize(normal({64, 24}, 1), :q8_0)}
+
+      for options <- @engines, run <- [&Nx.dot(&1, &2), fn x, _ -> Nx.dot(x, weight) end] do
+        call = &EXLA.jit_apply(run, [x, &1], options)
+        assert [%{rules: rules}] = compilations(fn -> call.(weight) end)
+        assert %{"quantized_matmul" => 1} = rules
+        expected = Nx.dot(x, dense(weight))
+        assert error(call.(weight), expected) < 0.02
+        assert error(call.(dense(weight)), expected) < 0.02
+      end
+    end
+
     test "reads a mapped matrix where it lies", %{tmp_dir: folder} do
       view = Enum.at(encoded(folder), 3)
       assert [_matmul] = steps(&Nx.dot/2, [normal({1, 128}), view])

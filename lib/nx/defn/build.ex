@@ -6,7 +6,7 @@ defmodule EXLA.Defn.Build do
   require Logger
 
   alias EXLA.Defn.{Closures, Compiled, History, Key, Lower, Options, Trace}
-  alias EXLA.{Cache, Executable, Telemetry, Terms, Waiting}
+  alias EXLA.{Cache, Encoding, Executable, Telemetry, Terms, Waiting}
 
   @typedoc "The lock on the program's place in the cache, and a function that puts it there."
   @type storage :: {Cache.lock(), (Compiled.t(), non_neg_integer -> term)} | nil
@@ -24,7 +24,8 @@ defmodule EXLA.Defn.Build do
         client: options.client.name,
         device_id: options.device_id,
         engine: options.engine,
-        cache: options.cache
+        cache: options.cache,
+        encodings: encodings(options.arguments, trace, lowered.used)
       ],
       times: %{eval_time: eval_time, lower_time: lower_time},
       about: %{key: sendable(key), name: name, change: History.record(code, key, trace, options)},
@@ -41,13 +42,22 @@ defmodule EXLA.Defn.Build do
     built.compiled
   end
 
+  # Quantized and mapped weights need a program of their own, which spares building the dense one.
+  defp encodings(nil, _trace, _used), do: []
+
+  defp encodings(arguments, trace, used) do
+    all = List.to_tuple(arguments ++ Enum.map(trace.captures, &fn -> &1 end))
+    for position <- used, do: Encoding.expected(elem(all, position))
+  end
+
   # A copy of an expression has a node for each path through it, and handlers do send metadata on.
   defp sendable(key) do
-    info = Map.new(:erlang.fun_info(key))
+    if Closures.key(key) == nil and Terms.expression?(key), do: named(key), else: key
+  end
 
-    if Closures.key(key) == nil and Terms.expression?(key),
-      do: Function.capture(info.module, info.name, info.arity),
-      else: key
+  defp named(fun) do
+    info = Map.new(:erlang.fun_info(fun))
+    Function.capture(info.module, info.name, info.arity)
   end
 
   defp compile(job) do
@@ -58,6 +68,8 @@ defmodule EXLA.Defn.Build do
   defp detach(job, storage, deadline) do
     {lock, store} = storage || {nil, nil}
     {caller, address} = {self(), Process.alias([:reply])}
+    # A copy of a model's closure has each of its layers many times.
+    job = update_in(job.about.key, &if(is_tuple(Closures.key(&1)), do: named(&1), else: &1))
     {pid, monitor} = spawn_monitor(fn -> compile_for(caller, address, job, store) end)
     lock && Cache.hand_over(lock, pid)
 

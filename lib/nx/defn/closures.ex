@@ -3,6 +3,7 @@ defmodule EXLA.Defn.Closures do
   # A closure over a whole Axon model can be megabytes, and hashing it for the cache can take longer
   # than the model. So a digest stands for a large closure, and each process remembers its last few.
 
+  alias EXLA.{Native, NIF}
   alias Nx.Tensor
 
   @large_from 2_000
@@ -34,7 +35,7 @@ defmodule EXLA.Defn.Closures do
 
   defp digest(fun, known) do
     bytes = :erlang.term_to_iovec(fun)
-    digest = {__MODULE__, :erlang.md5(bytes)}
+    digest = {__MODULE__, Native.unwrap!(NIF.digest(bytes))}
 
     if IO.iodata_length(bytes) <= @remembered_up_to,
       do: Process.put(__MODULE__, Enum.take([{fun, digest} | known], @remembered))

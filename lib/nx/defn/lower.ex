@@ -6,7 +6,7 @@ defmodule EXLA.Defn.Lower do
   alias EXLA.Defn.{Callbacks, Effect, FactorCopies, GradientLoop, NxCheck}
   alias EXLA.Defn.{Options, Scope, Signature, Trace}
   alias EXLA.Graph.Nodes
-  alias EXLA.{CustomCall, Op, Ops, Tensors}
+  alias EXLA.{CustomCall, Native, NIF, Op, Ops, Tensors}
   alias Nx.Defn.{Composite, Expr}
   alias Nx.Tensor
 
@@ -70,13 +70,14 @@ defmodule EXLA.Defn.Lower do
           ] ++
             lower_options
         ),
-      digest:
-        :erlang.md5(:erlang.term_to_iovec({state.nodes, results, precision, lower_options})),
+      digest: digest({state.nodes, results, precision, lower_options}),
       used: used,
       output: Composite.traverse(result, &Tensors.template/1),
       callbacks: Enum.reverse(state.callbacks)
     }
   end
+
+  defp digest(term), do: Native.unwrap!(NIF.digest(:erlang.term_to_iovec(term)))
 
   defp check_nx!({_results, state}), do: if(state.loops?, do: NxCheck.verify!(state.gradient?))
 

@@ -22,6 +22,7 @@ defmodule EXLA.Defn.Options do
             profile: nil,
             sharding: nil,
             intercept: nil,
+            arguments: nil,
             fill: false,
             expect_many_shapes: false,
             without_rules: []
@@ -42,6 +43,7 @@ defmodule EXLA.Defn.Options do
           profile: reference | nil,
           sharding: {tuple, [[[non_neg_integer]]]} | nil,
           intercept: function | nil,
+          arguments: [(-> Nx.Tensor.t())] | nil,
           fill: boolean,
           expect_many_shapes: boolean,
           without_rules: [atom | String.t()]

@@ -5,11 +5,14 @@ use std::sync::Arc;
 
 use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
+use smallvec::{SmallVec, smallvec};
 
 use crate::error::list;
 use crate::infer::{reduced, windowed};
 use crate::limits::MAX_NODES;
-use crate::{Dims, Effect, ElementType, Error, KernelCall, Op, Result, TensorType, Window, infer};
+use crate::{
+    Dims, Effect, ElementType, Error, KernelCall, Op, Result, TensorType, Types, Window, infer,
+};
 
 /// Values are numbered in the order in which nodes define them.
 pub type ValueId = usize;
@@ -120,6 +123,16 @@ pub struct Graph {
 }
 
 impl Graph {
+    /// An empty graph that can take a little more than `other` has, without growing.
+    pub(crate) fn with_room_for(other: &Self) -> Self {
+        let [entries, values] = [other.entries.len(), other.types.len()].map(|n| n + n / 4);
+        Self {
+            entries: Vec::with_capacity(entries),
+            types: Vec::with_capacity(values),
+            definitions: Vec::with_capacity(values),
+        }
+    }
+
     /// Checks a node and adds it. Returns the values that it defines.
     pub fn push(&mut self, node: Node, operands: Vec<ValueId>) -> Result<Range<ValueId>> {
         if self.entries.len() >= MAX_NODES {
@@ -195,11 +208,11 @@ impl Graph {
         Ok(self.borrow_types(values)?.into_iter().cloned().collect())
     }
 
-    fn borrow_types(&self, values: &[ValueId]) -> Result<Vec<&TensorType>> {
+    fn borrow_types(&self, values: &[ValueId]) -> Result<SmallVec<[&TensorType; 4]>> {
         values.iter().map(|&id| self.types.get(id).ok_or(Error::UnknownValue(id))).collect()
     }
 
-    fn check(&self, node: &Node, operands: &[ValueId]) -> Result<Vec<TensorType>> {
+    fn check(&self, node: &Node, operands: &[ValueId]) -> Result<Types> {
         let types = self.borrow_types(operands)?;
         let invalid = |op, cause: &str| Error::Invalid {
             op,
@@ -211,18 +224,18 @@ impl Graph {
             Node::Parameter(_) | Node::Constant(..) if !operands.is_empty() => {
                 Err(invalid("parameter or constant", "it takes no operands"))
             }
-            Node::Parameter(ty) => Ok(vec![ty.clone()]),
+            Node::Parameter(ty) => Ok(smallvec![ty.clone()]),
             Node::Constant(ty, _) if ty.count() == 0 => Err(invalid("constant", "it is empty")),
             Node::Constant(ty, bytes) if bytes.len() == ty.element().bits().div_ceil(8) => {
-                Ok(vec![ty.clone()])
+                Ok(smallvec![ty.clone()])
             }
-            Node::Constant(ty, bytes) => ty.check_size(bytes.len()).map(|()| vec![ty.clone()]),
-            Node::Op(op, element) => Ok(infer(op, &types, *element)?.into_vec()),
-            Node::Kernel(call) => Ok(infer(&call.op, &types, Some(call.element))?.into_vec()),
-            Node::Barrier if types.len() == 1 => self.types_of(operands),
+            Node::Constant(ty, bytes) => ty.check_size(bytes.len()).map(|()| smallvec![ty.clone()]),
+            Node::Op(op, element) => infer(op, &types, *element),
+            Node::Kernel(call) => infer(&call.op, &types, Some(call.element)),
+            Node::Barrier if types.len() == 1 => Ok(smallvec![types[0].clone()]),
             Node::Barrier => Err(invalid("barrier", "it takes one operand")),
             Node::Switch(cases)
-                if cases.is_empty() || types != [&TensorType::scalar(ElementType::S32)] =>
+                if cases.is_empty() || types[..] != [&TensorType::scalar(ElementType::S32)] =>
             {
                 Err(invalid("switch", "it takes an s32 scalar, and needs a case"))
             }
@@ -235,7 +248,7 @@ impl Graph {
                     self.expect("a branch's parameters", &[], &branch.parameters)?;
                     self.expect("the other branch's results", &results, &branch.results)?;
                 }
-                Ok(results)
+                Ok(results.into())
             }
             Node::While([condition, body]) => {
                 let state = self.types_of(operands)?;
@@ -245,7 +258,7 @@ impl Graph {
                 self.expect("the condition's parameters", &state, &condition.parameters)?;
                 self.expect("the loop's parameters", &state, &body.parameters)?;
                 self.expect("the loop's results", &state, &body.results)?;
-                Ok(state)
+                Ok(state.into())
             }
             Node::Fold { reducer, .. } | Node::WindowFold { reducer, .. } => {
                 let result = self.borrow_types(&reducer.results)?;
@@ -273,7 +286,7 @@ impl Graph {
                     Node::WindowFold { window, .. } => windowed(types[0].dims(), window),
                     _ => unreachable!(),
                 };
-                Ok(vec![TensorType::from_dims(
+                Ok(smallvec![TensorType::from_dims(
                     element,
                     dims.map_err(|cause| invalid("reduce", &cause))?,
                 )?])
@@ -281,7 +294,7 @@ impl Graph {
             Node::CustomCall(CustomCall { results, .. }) | Node::Effect(_, results) => {
                 match results.is_empty() {
                     true => Err(invalid("custom call", "it needs a result")),
-                    false => Ok(results.clone()),
+                    false => Ok(results[..].into()),
                 }
             }
         }

@@ -23,7 +23,8 @@ pub fn rebuild(
     mut visit: impl FnMut(&mut Editor, &Entry, Node, Vec<ValueId>) -> Result<Vec<ValueId>>,
 ) -> Result<Module> {
     let old_uses = module.use_counts();
-    let mut editor = Editor { copies: vec![0; old_uses.len()], ..Editor::default() };
+    let graph = Graph::with_room_for(&module.graph);
+    let mut editor = Editor { graph, copies: vec![0; old_uses.len()], ..Editor::default() };
     for entry in module.live() {
         let mut node = entry.node.clone();
         node.regions_mut().iter_mut().for_each(|region| *region = editor.copy_of_region(region));

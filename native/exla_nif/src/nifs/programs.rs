@@ -4,10 +4,11 @@ use std::sync::Arc;
 use exla_graph::{Encoding, Module, Region, TensorType, XlaOptions, XlaValue};
 use exla_runtime::device::Client;
 use exla_runtime::error::Result;
-use exla_runtime::program::disk_cache::{self, Location, Outcome};
+use exla_runtime::program::disk_cache::{Location, Outcome};
 use exla_runtime::program::{Engine, Program, Source, dump};
 use exla_runtime::queues::{COMPILE, Reaped};
 use rustler::{Atom, Binary, Encoder, Term};
+use sha2::{Digest, Sha256};
 
 use crate::reply::{Kept, Reply};
 use crate::resource::{Handle, Resource};
@@ -62,6 +63,11 @@ nifs! {
         reply.later(&COMPILE, move || Source::of_graph(Module { graph, main }, options, disabled_rules).map(|source| wrap(source, xla_options)))
     }
 
+    /// SHA-256, for the keys of programs. The BEAM's own MD5 takes several times as long.
+    dirty "DirtyCpu" fn digest<'a>(parts: Vec<Binary<'a>>) {
+        Bytes(parts.iter().fold(Sha256::new(), |sum, part| sum.chain_update(part.as_slice())).finalize().to_vec())
+    }
+
     fn source_from_text<'a>(reply: Reply<'a>, text: Term<'a>, xla_options: XlaOptions) {
         decode::<Binary<'_>>(text)?;
         let text = Kept::new(text);
@@ -86,7 +92,7 @@ nifs! {
     }
 
     /// Gives the program and `:compiled`, `:loaded` or `{:not_saved, why}`.
-    fn program_compile<'a>(reply: Reply<'a>, client: &'static Client, source: Handle<SourceRef>, engine: Term<'a>, cache: Option<Location>) {
+    fn program_compile<'a>(reply: Reply<'a>, client: &'static Client, source: Handle<SourceRef>, engine: Term<'a>, encodings: Vec<Option<Encoding>>, cache: Option<Location>) {
         let engine = named(engine, ":engine to be :auto, :native or :xla", |name| match name {
             "auto" => Some(None),
             "native" => Some(Some(Engine::Native)),
@@ -94,10 +100,7 @@ nifs! {
             _ => None,
         })?;
         reply.later(&COMPILE, move || {
-            let (program, outcome) = match &cache {
-                Some(location) => disk_cache::load_or_compile(client, source.0.clone(), engine, location)?,
-                None => (Program::compile(client, source.0.clone(), engine)?, Outcome::Compiled),
-            };
+            let (program, outcome) = Program::compile_for(client, source.0.clone(), engine, &encodings, cache)?;
             Ok((describe(program), outcome))
         })
     }

@@ -4,11 +4,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 use exla_graph::rewrite::Log;
-use exla_graph::{Target, TensorType};
+use exla_graph::{Encoding, Target, TensorType};
 use exla_kernels::thread_count;
 
 use super::callback::Run;
-use super::disk_cache::{self, Location};
+use super::disk_cache::{self, Location, Outcome};
 use super::engine::{Choice, Engine};
 use super::native::NativeProgram;
 use super::source::{Aliasing, Form, Source};
@@ -18,11 +18,20 @@ use crate::admission::Line;
 use crate::device::{Client, Place};
 use crate::error::{Error, Result, refuse};
 use crate::memory::Tensor;
+use crate::os::process::trim_memory;
 use crate::sharing::state;
+
+/// Building a program of so many nodes frees megabytes, which `malloc` would keep.
+const TRIMMED_FROM: usize = 2000;
 
 enum Code {
     Native(Box<NativeProgram>),
     Xla(XlaProgram),
+    /// It was compiled for encoded arguments, so even dense ones get a variant.
+    Variants {
+        first: Arc<Variant>,
+        results: Vec<TensorType>,
+    },
 }
 
 pub struct Program {
@@ -50,6 +59,45 @@ impl Program {
     ) -> Result<Self> {
         let choice = Choice::new(client, &source, engine);
         Self::build(client, source, choice, None)
+    }
+
+    /// Compiles for arguments that are expected to have these encodings. Any others work too.
+    pub fn compile_for(
+        client: &'static Client,
+        source: Arc<Source>,
+        engine: Option<Engine>,
+        encodings: &Encodings,
+        cache: Option<Location>,
+    ) -> Result<(Self, Outcome)> {
+        let (true, Form::Graph { module, .. }) =
+            (encodings.iter().any(Option::is_some) && source.accepts(encodings), &source.form)
+        else {
+            return Self::cached(client, source, engine, cache.as_ref());
+        };
+        let results = module.graph.types_of(&module.main.results)?;
+        let choice = Choice::new(client, &source, engine);
+        let (variant, outcome) = Variant::new(client, &source, choice, encodings, cache.as_ref())?;
+        let (first, variants) = (Arc::new(variant), Variants::default());
+        variants.insert(encodings, first.clone());
+        let (log, code) = (first.program.log.clone(), Code::Variants { first, results });
+        Ok((Self { client, source, choice, log, code, variants, cache }, outcome))
+    }
+
+    fn cached(
+        client: &'static Client,
+        source: Arc<Source>,
+        engine: Option<Engine>,
+        cache: Option<&Location>,
+    ) -> Result<(Self, Outcome)> {
+        let is_large = source.node_count() >= TRIMMED_FROM;
+        let built = match cache {
+            Some(location) => disk_cache::load_or_compile(client, source, engine, location),
+            None => Ok((Self::compile(client, source, engine)?, Outcome::Compiled)),
+        };
+        if is_large {
+            trim_memory();
+        }
+        built
     }
 
     pub(super) fn build(
@@ -93,6 +141,7 @@ impl Program {
     pub(super) fn code(&self) -> Result<Vec<u8>> {
         match (&self.code, &self.source.form) {
             (Code::Xla(program), _) => program.serialize(),
+            _ if self.choice.engine == Engine::Xla => Ok(Vec::new()),
             (_, Form::Graph { module, .. }) => Ok(module.to_bytes()),
             (_, Form::Text(_)) => unreachable!("a plan is built from a graph"),
         }
@@ -102,12 +151,17 @@ impl Program {
         match &self.code {
             Code::Native(program) => &program.plan.results,
             Code::Xla(program) => program.result_types(),
+            Code::Variants { results, .. } => results,
         }
     }
 
     /// A line for each step of the plan, or none for XLA's code.
     pub fn listing(&self) -> Vec<String> {
-        if let Code::Native(program) = &self.code { program.plan.listing() } else { Vec::new() }
+        match &self.code {
+            Code::Native(program) => program.plan.listing(),
+            Code::Xla(_) => Vec::new(),
+            Code::Variants { first, .. } => first.program.listing(),
+        }
     }
 
     /// An estimate of the memory that it keeps.
@@ -118,19 +172,20 @@ impl Program {
         match &self.code {
             Code::Native(program) => constants + program.plan.constant_bytes() + 2 * nodes,
             Code::Xla(_) => 4 * constants + 16 * nodes + EXECUTABLE,
+            Code::Variants { first, .. } => nodes + first.program.size(),
         }
     }
 
     /// Where a run waits until it may start. It is `nested` if a callback asks for it.
     pub fn line(&self, place: Place, nested: bool) -> Line {
-        let width = match &self.code {
+        let width = match self.choice.engine {
             _ if self.source.ordered => return if nested { Line::Nested } else { Line::Calling },
             // More runs than cores, so that one that is unusually long does not hold up the rest.
-            Code::Native(_) => thread_count() + 2,
+            Engine::Native => thread_count() + 2,
             // XLA spreads one run over all cores.
-            Code::Xla(_) if self.client.target() == Target::Host || self.source.partitions > 1 => 1,
+            Engine::Xla if self.client.target() == Target::Host || self.source.partitions > 1 => 1,
             // The next runs are prepared while the device works.
-            Code::Xla(_) => 4,
+            Engine::Xla => 4,
         };
         Line::Program { address: std::ptr::from_ref(self).addr(), device: place.device, width }
     }
@@ -151,23 +206,26 @@ impl Program {
 
     /// Whether a run on these is known to be short.
     pub fn is_short(&self, arguments: &[Tensor]) -> bool {
-        if arguments.iter().any(|x| x.memory.encoded().is_some()) {
-            let stored = || arguments.iter().map(|x| x.stored().clone()).collect::<Vec<_>>();
-            return self
-                .variants
-                .get(arguments)
-                .is_some_and(|variant| variant.program.is_short(&stored()));
-        }
+        let is_plain = arguments.iter().all(|x| x.memory.encoded().is_none());
         match &self.code {
-            Code::Native(program) => program.is_short(arguments),
-            Code::Xla(program) => program.is_short(arguments),
+            Code::Native(program) if is_plain => program.is_short(arguments),
+            Code::Xla(program) if is_plain => program.is_short(arguments),
+            _ => {
+                let stored = || arguments.iter().map(|x| x.stored().clone()).collect::<Vec<_>>();
+                let variant = self.variants.get(arguments);
+                variant.is_some_and(|variant| variant.program.is_short(&stored()))
+            }
         }
     }
 
     /// What to charge a scheduler for a short run.
     pub fn short_work(&self) -> u64 {
-        let known = if let Code::Native(program) = &self.code { program.plan.work } else { None };
-        known.unwrap_or(crate::queues::SHORT_WORK / 50)
+        match &self.code {
+            Code::Native(program) => program.plan.work,
+            Code::Xla(_) => None,
+            Code::Variants { first, .. } => Some(first.program.short_work()),
+        }
+        .unwrap_or(crate::queues::SHORT_WORK / 50)
     }
 
     /// Runs on checked arguments. An ordered program needs a `run`, and any can be stopped through one.
@@ -186,9 +244,7 @@ impl Program {
                 && !self.source.aliases.iter().all(|alias| is_plain(&arguments[alias.0]))
         };
         if !arguments.iter().all(is_plain) && self.source.has_variants() && !fills_encoded() {
-            let variant =
-                self.variants.get_or_make(arguments, |encodings| self.variant(encodings))?;
-            return variant.run(place, arguments, aliasing, run);
+            return self.variant(arguments)?.run(place, arguments, aliasing, run);
         }
         arguments.iter_mut().try_for_each(Tensor::write_out)?;
         if aliasing == Aliasing::Fill {
@@ -199,26 +255,23 @@ impl Program {
                 program.run(place, arguments, (&self.source.aliases, aliasing), run)
             }
             Code::Xla(program) => program.run(place, arguments, aliasing, run),
+            Code::Variants { .. } => self.variant(arguments)?.run(place, arguments, aliasing, run),
         }
     }
 
-    fn variant(&self, encodings: &Encodings) -> Result<Variant> {
-        let Specialized { source, passed_on } = self.source.specialize(encodings)?;
-        let (source, engine) = (source.into(), self.choice.engine);
-        let program = match self.cache.as_ref().filter(|_| engine == Engine::Xla) {
-            Some(location) => {
-                disk_cache::load_or_compile(self.client, source, Some(engine), location)?.0
-            }
-            None => Self::build(self.client, source, self.choice, None)?,
-        };
-        Ok(Variant { program, passed_on })
+    fn variant(&self, arguments: &[Tensor]) -> Result<Arc<Variant>> {
+        // A plan builds as quickly as it loads.
+        let cache = self.cache.as_ref().filter(|_| self.choice.engine == Engine::Xla);
+        self.variants.get_or_make(arguments, |encodings| {
+            Ok(Variant::new(self.client, &self.source, self.choice, encodings, cache)?.0)
+        })
     }
 
     /// Runs a partitioned program on checked arguments, a list for each device.
     pub fn run_sharded(&self, arguments: &[Vec<Tensor>], run: &Run) -> Result<Vec<Vec<Tensor>>> {
         match &self.code {
             Code::Xla(program) => program.run_sharded(arguments, run),
-            Code::Native(_) => refuse!("the program is not sharded"),
+            _ => refuse!("the program is not sharded"),
         }
     }
 
@@ -249,6 +302,20 @@ impl Program {
 }
 
 impl Variant {
+    fn new(
+        client: &'static Client,
+        source: &Source,
+        choice: Choice,
+        encodings: &[Option<Encoding>],
+        cache: Option<&Location>,
+    ) -> Result<(Self, Outcome)> {
+        let Specialized { source, passed_on, log } = source.specialize(encodings)?;
+        let (mut program, outcome) =
+            Program::cached(client, source.into(), Some(choice.engine), cache)?;
+        program.log.absorb(log);
+        Ok((Self { program, passed_on }, outcome))
+    }
+
     fn run(
         &self,
         place: Place,

@@ -1,10 +1,11 @@
 //! A program as it is compiled for arguments that are [encoded](exla_graph::Encoding).
 //!
 //! Nx traces with templates, which say nothing of how a tensor is stored. So a variant is made by
-//! the first run that needs it.
+//! the first run that needs it, unless the arguments were at hand when the program was compiled.
 
 use std::sync::{Arc, OnceLock};
 
+use exla_graph::rewrite::Log;
 use exla_graph::{Encoding, Node, TensorType, ValueId};
 use parking_lot::Mutex;
 use quick_cache::unsync::Cache;
@@ -37,6 +38,14 @@ impl<T> Variants<T> {
         self.0.get()?.lock().get(&encodings_of(arguments))?.get().cloned()
     }
 
+    pub fn insert(&self, encodings: &Encodings, variant: Arc<T>) {
+        self.cache().lock().insert(encodings.clone(), Arc::new(variant.into()));
+    }
+
+    fn cache(&self) -> &Mutex<Cache<Encodings, Cell<T>>> {
+        self.0.get_or_init(|| Cache::new(CACHED).into())
+    }
+
     /// Callers that need the same variant at once wait for the first of them to make it.
     pub fn get_or_make(
         &self,
@@ -44,7 +53,7 @@ impl<T> Variants<T> {
         make: impl FnOnce(&Encodings) -> Result<T>,
     ) -> Result<Arc<T>> {
         let encodings = encodings_of(arguments);
-        let mut cache = self.0.get_or_init(|| Cache::new(CACHED).into()).lock();
+        let mut cache = self.cache().lock();
         let cell = cache.get(&encodings).cloned().unwrap_or_else(|| {
             let cell = Arc::default();
             cache.insert(encodings.clone(), Arc::clone(&cell));
@@ -61,6 +70,7 @@ pub struct Specialized {
     /// Pairs of a result and the encoded argument that it is. A training step returns its frozen
     /// weights so, and they must stay as they are stored.
     pub passed_on: Vec<(usize, usize)>,
+    pub log: Log,
 }
 
 impl Source {
@@ -69,18 +79,23 @@ impl Source {
         matches!(&self.form, Form::Graph { options, .. } if options.sharding.is_none())
     }
 
-    pub fn specialize(&self, encodings: &[Option<Encoding>]) -> Result<Specialized> {
+    /// Whether it has a variant for arguments with these encodings.
+    pub(super) fn accepts(&self, encodings: &[Option<Encoding>]) -> bool {
         let fits = |(encoding, ty): (&Option<Encoding>, &TensorType)| {
             encoding.as_ref().is_none_or(|x| x.value() == ty)
         };
+        self.has_variants()
+            && encodings.len() == self.parameters.len()
+            && encodings.iter().zip(&self.parameters).all(fits)
+    }
+
+    pub fn specialize(&self, encodings: &[Option<Encoding>]) -> Result<Specialized> {
         let (Form::Graph { module, options, disabled_rules }, true) =
             (&self.form, self.has_variants())
         else {
             crate::refuse!("only a graph that is not sharded can take encoded arguments");
         };
-        if encodings.len() != self.parameters.len()
-            || !encodings.iter().zip(&self.parameters).all(fits)
-        {
+        if !self.accepts(encodings) {
             crate::refuse!("the encodings are not those of the program's arguments");
         }
         let (mut log, mut options) = (self.log(), options.clone());
@@ -101,7 +116,7 @@ impl Source {
         let module = exla_graph::passes::encoded::specialize(&module, encodings, &mut log)?;
         let mut source = Self::of_graph(module, options, disabled_rules.clone())?;
         source.xla_options.clone_from(&self.xla_options);
-        Ok(Specialized { source, passed_on })
+        Ok(Specialized { source, passed_on, log })
     }
 }
 
