@@ -1,5 +1,7 @@
 //! What the integer kernels need of an instruction set.
 
+use super::activations::Activations;
+
 /// Operations on 32 bytes, which may also be read as eight words of integers or floats.
 ///
 /// Every function needs its instruction set, and those that take an address need it to be valid.
@@ -50,6 +52,17 @@ pub trait Dots {
     unsafe fn largest(address: *const f32) -> u32;
     /// 32 floats times a factor, rounded to signed bytes.
     unsafe fn round(address: *const f32, factor: f32) -> Self::V;
+
+    /// Adds to `sum` the products of a block of eight chunks, if wider vectors can do that.
+    #[inline(always)]
+    unsafe fn add_wide<const F: usize>(
+        _block: *const u8,
+        _x: (&Activations, usize),
+        _scales: [Self::V; 2],
+        _sum: Self::V,
+    ) -> Option<Self::V> {
+        None
+    }
 
     #[inline(always)]
     unsafe fn float(value: f32) -> Self::V {

@@ -88,12 +88,17 @@ unsafe fn add_block<D: Dots, const F: usize>(
             );
             return;
         }
+        let mut scaled = [D::splat(0); 2];
+        for i in 0..groups {
+            scaled[i] = D::mul(factors[i], D::load(scales.add(8 * i).cast()));
+        }
+        if let Some(wide) = D::add_wide::<F>(block, (x, at), scaled, *sum) {
+            *sum = wide;
+            return;
+        }
         let mut both = [0.0; 16];
         for i in 0..groups {
-            D::store(
-                D::mul(factors[i], D::load(scales.add(8 * i).cast())),
-                both[8 * i..].as_mut_ptr().cast(),
-            );
+            D::store(scaled[i], both[8 * i..].as_mut_ptr().cast());
         }
         // From memory, a broadcast takes no arithmetic unit.
         let both = std::hint::black_box(&both);

@@ -16,6 +16,8 @@ mod few_rows;
 mod tiled;
 mod weights;
 #[cfg(target_arch = "x86_64")]
+mod wide;
+#[cfg(target_arch = "x86_64")]
 mod x86;
 
 use std::ops::Range;
@@ -24,6 +26,10 @@ use std::sync::OnceLock;
 use exla_graph::{BlockFormat, QuantizedDot};
 
 use self::activations::Activations;
+#[cfg(target_arch = "aarch64")]
+use self::arm::candidates;
+#[cfg(target_arch = "x86_64")]
+use self::x86::candidates;
 use super::{QuantizedMatmul, dequantize};
 use crate::Result;
 use crate::context::threads::{Shared, for_ranges};
@@ -105,10 +111,6 @@ impl Kernels {
     pub fn find(format: BlockFormat) -> Option<Self> {
         static FOUND: [OnceLock<Option<Kernels>>; BlockFormat::ALL.len()] =
             [const { OnceLock::new() }; BlockFormat::ALL.len()];
-        #[cfg(target_arch = "aarch64")]
-        use arm::candidates;
-        #[cfg(target_arch = "x86_64")]
-        use x86::candidates;
         let find = || candidates(format).into_iter().flatten().find(|each| each.pass_trial(format));
         *FOUND[format as usize].get_or_init(find)
     }
@@ -196,4 +198,14 @@ impl Kernels {
 #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
 fn candidates(_: BlockFormat) -> [Option<Kernels>; 0] {
     []
+}
+
+/// A kernel that failed would otherwise give way to a slower one unnoticed.
+#[test]
+fn every_kernel_that_this_processor_can_run_passes_its_trial() {
+    for &format in BlockFormat::ALL.iter() {
+        for (rank, kernels) in candidates(format).into_iter().enumerate() {
+            assert!(kernels.is_none_or(|kernels| kernels.pass_trial(format)), "{format:?}, {rank}");
+        }
+    }
 }

@@ -1,6 +1,7 @@
 //! Reads a block's codes and scales into registers. `exla_graph::blocks` has the layouts.
 
 use exla_graph::BlockFormat::{self, *};
+use exla_graph::blocks::Field;
 
 use super::CHUNK;
 use super::dots::Dots;
@@ -23,11 +24,22 @@ impl<const F: usize> Weights<F> {
     pub const ZERO: u8 =
         if matches!(Self::FORMAT, Q5_1 | Q5_K) { 16 } else { Self::FORMAT.layout().codes.zero };
 
+    /// The low bits of the codes, and then any high ones.
+    pub const FIELDS: &[Field] = Self::FORMAT.layout().codes.parts[0].1;
+
+    /// In a block of several chunks, the offset of a chunk's 32 bytes of a field, and its shift in them.
+    #[inline(always)]
+    pub fn locate(field: usize, chunk: usize) -> (usize, usize) {
+        let field = Self::FIELDS[field];
+        let (first, shift) = field.locate(chunk * CHUNK / field.run);
+        (first + chunk * CHUNK % field.run, shift)
+    }
+
     /// # Safety
     /// A block must be readable at `block`.
     #[inline(always)]
     pub unsafe fn codes<D: Dots>(block: *const u8, chunk: usize) -> D::V {
-        let fields = const { Self::FORMAT.layout().codes.parts[0].1 };
+        let fields = Self::FIELDS;
         // SAFETY: the fields are inside the block.
         unsafe {
             if Self::IS_BYTES {
@@ -43,9 +55,8 @@ impl<const F: usize> Weights<F> {
             }
             let mut parts = [D::splat(0); 2];
             for i in 0..fields.len() {
-                let (first, shift) = fields[i].locate(chunk * CHUNK / fields[i].run);
-                let bytes = D::load(block.add(first + chunk * CHUNK % fields[i].run));
-                parts[i] = D::bits(bytes, shift, fields[i].mask());
+                let (offset, shift) = Self::locate(i, chunk);
+                parts[i] = D::bits(D::load(block.add(offset)), shift, fields[i].mask());
             }
             if fields.len() == 1 { parts[0] } else { D::join(parts[0], parts[1]) }
         }

@@ -4,8 +4,9 @@ use std::arch::x86_64::*;
 
 use exla_graph::BlockFormat;
 
+use super::activations::Activations;
 use super::dots::{Dots, instructions};
-use super::{Kernels, kernels_for};
+use super::{Kernels, kernels_for, wide};
 
 const AVX2: u8 = 0;
 const AVX_VNNI: u8 = 1;
@@ -56,6 +57,20 @@ impl<const LEVEL: u8> Dots for X86<LEVEL> {
     type V = V;
     const IS_NARROW: bool = LEVEL == AVX2;
     const BYTE_ZERO: u8 = 128;
+
+    #[inline(always)]
+    unsafe fn add_wide<const F: usize>(
+        block: *const u8,
+        (x, at): (&Activations, usize),
+        scales: [V; 2],
+        sum: V,
+    ) -> Option<V> {
+        if LEVEL != AVX512_VNNI {
+            return None;
+        }
+        // SAFETY: the caller's promise.
+        unsafe { Some(si(_mm256_add_ps(ps(sum), wide::products::<F>(block, x, at, scales)))) }
+    }
 
     instructions! {
         fn load(address: *const u8) -> V { _mm256_loadu_si256(address.cast()) }
