@@ -229,7 +229,10 @@ defmodule Bench.Models.Ours do
 
   defp step(logits) do
     memory = if :persistent_term.get({__MODULE__, :watch?}, false), do: native_memory()
-    %{at: now(), logits: Nx.backend_copy(logits[-1..-1//1], Nx.BinaryBackend), memory: memory}
+    step = %{at: now(), logits: Nx.backend_transfer(logits[-1..-1//1]), memory: memory}
+    # As for the peers, one copy of them is kept.
+    Nx.backend_deallocate(logits)
+    step
   end
 
   defp receive_step do

@@ -111,8 +111,13 @@ defmodule EXLA.Defn.Lower do
 
   defp flat_values(container, state), do: values(Composite.flatten_list([container]), state)
 
+  defp value(index, %{memo: memo} = state) when is_integer(index) and is_map_key(memo, index),
+    do: {memo[index], state}
+
   defp value(index, state) when is_integer(index) do
-    add(state, {:constant, {{:s, 64}, {}}, Tensors.encode(Tensors.operand(index), {:s, 64})}, [])
+    constant = {:constant, {{:s, 64}, {}}, Tensors.encode(Tensors.operand(index), {:s, 64})}
+    {id, state} = add(state, constant, [])
+    {id, %{state | memo: Map.put(state.memo, index, id)}}
   end
 
   defp value(%Tensor{data: %Expr{id: id, op: op, args: args}} = tensor, state) do

@@ -60,7 +60,7 @@ pub enum Node {
         reducer: Region,
     },
     WindowFold {
-        window: Window,
+        window: Box<Window>,
         reducer: Region,
     },
     CustomCall(CustomCall),

@@ -69,7 +69,7 @@ impl<'a> FromTerm<'a> for Node {
                 reducer: decode(reducer)?,
             },
             ("window_fold", &[window, reducer]) => {
-                Self::WindowFold { window: decode(window)?, reducer: decode(reducer)? }
+                Self::WindowFold { window: Box::new(decode(window)?), reducer: decode(reducer)? }
             }
             ("custom_call", &[target, attributes, results]) => Self::CustomCall(CustomCall {
                 target: decode(target)?,

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use exla_graph::rewrite::Log;
-use exla_graph::{Encoding, Target, TensorType};
+use exla_graph::{Encoding, Module, Target, TensorType};
 use exla_kernels::thread_count;
 
 use super::callback::Run;
@@ -20,9 +20,6 @@ use crate::error::{Error, Result, refuse};
 use crate::memory::Tensor;
 use crate::os::process::trim_memory;
 use crate::sharing::state;
-
-/// Building a program of so many nodes frees megabytes, which `malloc` would keep.
-const TRIMMED_FROM: usize = 2000;
 
 enum Code {
     Native(Box<NativeProgram>),
@@ -72,7 +69,9 @@ impl Program {
         let (true, Form::Graph { module, .. }) =
             (encodings.iter().any(Option::is_some) && source.accepts(encodings), &source.form)
         else {
-            return Self::cached(client, source, engine, cache.as_ref());
+            let built = Self::cached(client, source.clone(), engine, cache.as_ref());
+            trim_after_building(&source);
+            return built;
         };
         let results = module.graph.types_of(&module.main.results)?;
         let choice = Choice::new(client, &source, engine);
@@ -89,15 +88,10 @@ impl Program {
         engine: Option<Engine>,
         cache: Option<&Location>,
     ) -> Result<(Self, Outcome)> {
-        let is_large = source.node_count() >= TRIMMED_FROM;
-        let built = match cache {
+        match cache {
             Some(location) => disk_cache::load_or_compile(client, source, engine, location),
             None => Ok((Self::compile(client, source, engine)?, Outcome::Compiled)),
-        };
-        if is_large {
-            trim_memory();
         }
-        built
     }
 
     pub(super) fn build(
@@ -172,7 +166,7 @@ impl Program {
         match &self.code {
             Code::Native(program) => constants + program.plan.constant_bytes() + 2 * nodes,
             Code::Xla(_) => 4 * constants + 16 * nodes + EXECUTABLE,
-            Code::Variants { first, .. } => nodes + first.program.size(),
+            Code::Variants { first, .. } => 2 * nodes + first.program.size(),
         }
     }
 
@@ -309,10 +303,17 @@ impl Variant {
         encodings: &[Option<Encoding>],
         cache: Option<&Location>,
     ) -> Result<(Self, Outcome)> {
-        let Specialized { source, passed_on, log } = source.specialize(encodings)?;
+        let Specialized { source: own, passed_on, log } = source.specialize(encodings)?;
         let (mut program, outcome) =
-            Program::cached(client, source.into(), Some(choice.engine), cache)?;
+            Program::cached(client, own.into(), Some(choice.engine), cache)?;
         program.log.absorb(log);
+        // A variant is never dumped, and a plan does not look at its graph again.
+        if let (Code::Native(_), Some(Source { form: Form::Graph { module, .. }, .. })) =
+            (&program.code, Arc::get_mut(&mut program.source))
+        {
+            *module = Module::default();
+        }
+        trim_after_building(source);
         Ok((Self { program, passed_on }, outcome))
     }
 
@@ -336,5 +337,12 @@ impl Variant {
                 if value.place == place { value.clone() } else { value.copy_to(place)? };
         }
         Ok(results)
+    }
+}
+
+/// Building a large program frees megabytes, which `malloc` would keep.
+fn trim_after_building(source: &Source) {
+    if matches!(&source.form, Form::Graph { module, .. } if module.graph.entries().len() >= 2000) {
+        trim_memory();
     }
 }

@@ -124,10 +124,6 @@ impl Source {
         })
     }
 
-    pub(super) fn node_count(&self) -> usize {
-        if let Form::Graph { module, .. } = &self.form { module.graph.entries().len() } else { 0 }
-    }
-
     /// Roughly the bytes that it takes: those of its constants or its text, and all the rest.
     pub(super) fn size(&self) -> [usize; 2] {
         const NODE: usize = 512;
