@@ -1,7 +1,7 @@
 defmodule EXLA.Defn.Heap do
   @moduledoc false
   # In a process that holds many off-heap bytes, such as a model's weights, the BEAM makes every
-  # other collection a full one. That doubles the time that tracing and lowering take.
+  # other collection a full one. Tracing and lowering collect dozens of times.
 
   alias EXLA.NIF
 

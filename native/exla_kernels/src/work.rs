@@ -36,11 +36,7 @@ fn vectorized(op: &Op, operands: &[&TensorType], out: &TensorType) -> Option<u64
     let words = |ty: &TensorType| ty.count() as u64 * ty.element().bits().div_ceil(32) as u64;
     let (largest, x) = (all().map(words).max()?, operands.first()?);
     let has_long_rows = |ty: &TensorType| ty.dims().last() >= Some(&LONG_RUN);
-    let copies_runs =
-        |after: usize| x.dims()[after + 1..].iter().product::<usize>() >= 8 * LONG_RUN;
     let factor = match op {
-        // It reads no more of the table than it writes.
-        &Op::Take { axis } if copies_runs(axis) => return Some(words(out)),
         _ if !has_long_rows(out) && !matches!(op, Op::Reduce { .. } | Op::ArgReduce { .. }) => {
             return None;
         }
@@ -67,4 +63,22 @@ fn vectorized(op: &Op, operands: &[&TensorType], out: &TensorType) -> Option<u64
 fn is_quickest(op: &Op) -> bool {
     use Unary::*;
     matches!(op, Op::Unary(Exp | Log | Log1p | Sigmoid | Tanh | Erf))
+}
+
+#[test]
+fn only_ops_that_stream_through_memory_count_as_quick() {
+    use exla_graph::Padding;
+    let ty = |element, dims: &[usize]| TensorType::new(element, dims.iter().copied()).unwrap();
+    let is_quick = |op: Op, operands: &[&TensorType], element| {
+        let results = exla_graph::infer(&op, operands, Some(element)).unwrap();
+        work(&op, operands, &results) < exla_graph::work(&op, operands, &results)
+    };
+    let (x, z, zero) = (ty(F32, &[512, 512]), ty(C64, &[512, 512]), ty(F32, &[]));
+    let pad = |interior| Op::Pad { padding: vec![Padding { low: 1, high: 1, interior }; 2] };
+    assert!(is_quick(Op::Binary(Binary::Multiply), &[&z, &z], C64));
+    assert!(is_quick(pad(0), &[&x, &zero], F32));
+    assert!(!is_quick(Op::Binary(Binary::Divide), &[&z, &z], C64));
+    assert!(!is_quick(pad(1), &[&x, &zero], F32));
+    // Each row of a mapped table may have to come from the disk.
+    assert!(!is_quick(Op::Take { axis: 0 }, &[&x, &ty(S32, &[512])], F32));
 }

@@ -201,7 +201,12 @@ fn exp_parts(x: f64) -> (f64, f64) {
     let x = x.clamp(-750.0, 750.0);
     let rounded = x.mul_add(LOG2_E, ROUNDER);
     let k = rounded - ROUNDER;
-    let r = k.mul_add(-LN_2_REST, k.mul_add(-LN_2, x));
+    (rounded, small_exp_m1(k.mul_add(-LN_2_REST, k.mul_add(-LN_2, x))))
+}
+
+/// For a magnitude of up to `ln(2) / 2`.
+#[inline(always)]
+fn small_exp_m1(r: f64) -> f64 {
     let series = polynomial!(
         r,
         1.0 / 2.0,
@@ -217,7 +222,7 @@ fn exp_parts(x: f64) -> (f64, f64) {
         1.0 / 479001600.0,
         1.0 / 6227020800.0,
     );
-    (rounded, (r * r).mul_add(series, r))
+    (r * r).mul_add(series, r)
 }
 
 #[inline(always)]
@@ -247,18 +252,21 @@ pub fn tanh(x: f64) -> f64 {
     (grown / (grown + 2.0)).copysign(x)
 }
 
-/// With `x = 2^k * m` and `m` near 1, this sums the series of `2 atanh((m - 1) / (m + 1))`.
+/// A normal `x` as `2^k * m` with `m` near 1. It gives `k`, and the `s` whose `2 atanh` is `ln(m)`.
 #[inline(always)]
-pub fn ln(x: f64) -> f64 {
-    let tiny = x < f64::MIN_POSITIVE;
-    let bits = (if tiny { x * (1u64 << 54) as f64 } else { x }).to_bits();
+fn ln_parts(x: f64) -> (f64, f64) {
+    let bits = x.to_bits();
     let shifted =
         bits.wrapping_add(1f64.to_bits() - std::f64::consts::FRAC_1_SQRT_2.to_bits()) >> 52;
     let m = f64::from_bits(bits.wrapping_sub(shifted.wrapping_sub(1023) << 52));
-    let k = f64::from_bits(ROUNDER.to_bits() + shifted)
-        - (ROUNDER + 1023.0)
-        - if tiny { 54.0 } else { 0.0 };
-    let s = (m - 1.0) / (m + 1.0);
+    (f64::from_bits(ROUNDER.to_bits() + shifted) - (ROUNDER + 1023.0), (m - 1.0) / (m + 1.0))
+}
+
+#[inline(always)]
+pub fn ln(x: f64) -> f64 {
+    let tiny = x < f64::MIN_POSITIVE;
+    let (k, s) = ln_parts(if tiny { x * (1u64 << 54) as f64 } else { x });
+    let k = k - if tiny { 54.0 } else { 0.0 };
     let t = s * s;
     let series = polynomial!(
         t,
@@ -284,35 +292,16 @@ pub fn ln(x: f64) -> f64 {
     if x > 0.0 && x < f64::INFINITY { value } else { edge }
 }
 
-/// For a positive `x`, and both finite. These are [`ln`] and [`exp`] with no special cases, and with
-/// series that end at an error of 1e-10.
+/// For a positive `x`, and both finite. It works in base 2, so that powers of two are exact.
 #[inline(always)]
 pub fn power(x: f32, y: f32) -> f32 {
-    let bits = f64::from(x).to_bits();
-    let shifted =
-        bits.wrapping_add(1f64.to_bits() - std::f64::consts::FRAC_1_SQRT_2.to_bits()) >> 52;
-    let m = f64::from_bits(bits.wrapping_sub(shifted.wrapping_sub(1023) << 52));
-    let k = f64::from_bits(ROUNDER.to_bits() + shifted) - (ROUNDER + 1023.0);
-    let s = (m - 1.0) / (m + 1.0);
+    let (k, s) = ln_parts(x.into());
     let series =
         polynomial!(s * s, 2.0, 2.0 / 3.0, 2.0 / 5.0, 2.0 / 7.0, 2.0 / 9.0, 2.0 / 11.0, 2.0 / 13.0);
     let exponent = (f64::from(y) * (s * series).mul_add(LOG2_E, k)).clamp(-200.0, 200.0);
     let rounded = exponent + ROUNDER;
-    let r = (exponent - (rounded - ROUNDER)) * LN_2;
-    let grown = polynomial!(
-        r,
-        1.0,
-        1.0,
-        1.0 / 2.0,
-        1.0 / 6.0,
-        1.0 / 24.0,
-        1.0 / 120.0,
-        1.0 / 720.0,
-        1.0 / 5040.0,
-        1.0 / 40320.0,
-        1.0 / 362880.0,
-    );
-    (grown * power_of_two(rounded)) as f32
+    let grown = small_exp_m1((exponent - (rounded - ROUNDER)) * LN_2);
+    ((1.0 + grown) * power_of_two(rounded)) as f32
 }
 
 /// The second term puts back what the rounding of `1 + x` has lost.

@@ -166,7 +166,7 @@ impl Program {
         match &self.code {
             Code::Native(program) => constants + program.plan.constant_bytes() + 2 * nodes,
             Code::Xla(_) => 4 * constants + 16 * nodes + EXECUTABLE,
-            Code::Variants { first, .. } => 2 * nodes + first.program.size(),
+            Code::Variants { first, .. } => constants + 2 * nodes + first.program.size(),
         }
     }
 
