@@ -3,6 +3,8 @@ defmodule EXLA.LoopGradientsTest do
 
   import Nx.Defn
 
+  require Peer
+
   # Nx has had the right order of rounds since it has had `donatable/1`.
   @mended? not function_exported?(Code.ensure_loaded!(Nx), :donatable, 1)
 
@@ -33,6 +35,29 @@ defmodule EXLA.LoopGradientsTest do
       end
 
     Nx.sum(h)
+  end
+
+  test "the check of Nx makes its ids on one scheduler, however busy the node is" do
+    {verdicts, schedulers} =
+      Peer.on start_peer(args: ~w(+S 4:4)) do
+        burst = fn -> Enum.sum(Enum.to_list(1..:rand.uniform(20_000))) && Process.sleep(1) end
+        for _ <- 1..6, do: spawn(fn -> Stream.run(Stream.repeatedly(burst)) end)
+        :erlang.trace_pattern({Code.ensure_loaded!(Nx.Defn.Expr), :id, 0}, true, [:local])
+        tracer = spawn(fn -> Process.sleep(:infinity) end)
+        :erlang.trace(:new_processes, true, [:call, :scheduler_id, tracer: tracer])
+
+        verdicts =
+          for _ <- 1..3 do
+            :persistent_term.erase({EXLA.Defn.NxCheck, :failures})
+            [{"Gradients", {verdict, _text}} | _] = EXLA.Defn.NxCheck.findings()
+            verdict
+          end
+
+        {:messages, calls} = Process.info(tracer, :messages)
+        {verdicts, Enum.uniq(for {:trace, pid, :call, _, id} <- calls, do: {pid, id})}
+      end
+
+    assert {verdicts, length(schedulers)} == {[:ok, :ok, :ok], 3}
   end
 
   defp assert_as_unrolled(fun, options) do

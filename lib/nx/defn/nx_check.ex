@@ -4,7 +4,7 @@ defmodule EXLA.Defn.NxCheck do
   # its axes. If those changed, the gradients would be wrong with no error. A version number does
   # not tell, so each node tries the Nx that it has, before it first compiles such a gradient.
 
-  alias EXLA.Defn.{FactorCopies, GradientLoop, Scope}
+  alias EXLA.Defn.{FactorCopies, GradientLoop, Ids, Scope}
   alias EXLA.{Client, CodeVersion}
   alias Nx.Defn.Composite
   alias Nx.LinAlg
@@ -71,7 +71,7 @@ defmodule EXLA.Defn.NxCheck do
         Process.put(__MODULE__, :checking)
         Nx.default_backend(Nx.BinaryBackend)
         Nx.Defn.default_options([])
-        exit({:shutdown, fun.()})
+        exit({:shutdown, Ids.ascending(fun)})
       end)
 
     receive do

@@ -2,6 +2,7 @@ defmodule EXLA.Defn.Trace do
   @moduledoc false
   # A function's expression, and the parameters that it was given.
 
+  alias EXLA.Defn.Ids
   alias Nx.Defn.Composite
 
   @enforce_keys [:result, :parameters, :hidden, :captures]
@@ -21,29 +22,10 @@ defmodule EXLA.Defn.Trace do
     parameters = vars |> Composite.flatten_list() |> Enum.sort_by(& &1.data.args)
 
     %__MODULE__{
-      result: on_one_scheduler(fn -> fun.(vars) end),
+      result: Ids.ascending(fn -> fun.(vars) end),
       parameters: parameters ++ hidden,
       hidden: hidden,
       captures: captures
     }
-  end
-
-  # A node's id is a reference, and is all that tells the order in which callbacks were written.
-  # References ascend only while one scheduler makes them. The flag is undocumented, so without it
-  # callbacks still follow their data dependencies, and nearly always the program's order.
-  defp on_one_scheduler(fun) do
-    previous = bind(:erlang.system_info(:scheduler_id))
-
-    try do
-      fun.()
-    after
-      bind(previous)
-    end
-  end
-
-  defp bind(scheduler) do
-    apply(:erlang, :process_flag, [:scheduler, scheduler])
-  rescue
-    ArgumentError -> 0
   end
 end
