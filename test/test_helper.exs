@@ -16,5 +16,6 @@ exclude = [
 ExUnit.start(
   timeout: if(System.get_env("EXLA_TEST_LONG"), do: :infinity, else: 300_000),
   assert_receive_timeout: 10_000,
+  formatters: [ExUnit.CLIFormatter, EXLA.Test.Recap],
   exclude: for({tag, true} <- exclude, do: tag)
 )

@@ -17,8 +17,8 @@ defmodule Peer do
     paths = Enum.reverse(Enum.reject(:code.get_path(), &List.starts_with?(&1, :code.root_dir())))
     env = for {key, value} <- options[:env] || [], do: {to_charlist(key), to_charlist(value)}
     args = Enum.map(options[:args] || [], &to_charlist/1) ++ [~c"-pa" | paths]
-    peer = Map.merge(Map.new(options), %{connection: :standard_io, env: env, args: args})
-    {:ok, pid, node} = :peer.start(peer)
+    peer = %{connection: :standard_io, env: env, args: args, wait_boot: :timer.minutes(2)}
+    {:ok, pid, node} = :peer.start(Map.merge(Map.new(options), peer))
     # Its output goes to the terminal, even if the caller's is redirected.
     Process.group_leader(pid, Process.whereis(:user))
     call = &:peer.call(pid, &1, &2, &3, :infinity)

@@ -175,21 +175,15 @@ defmodule EXLA.CudaSignalsTest do
   end
 
   test "a failure that nobody reads is logged" do
-    log =
-      on start() do
-        {:ok, _} = Application.ensure_all_started(:ex_unit)
+    on start() do
+      {:ok, _} = Application.ensure_all_started(:ex_unit)
 
-        ExUnit.CaptureLog.capture_log(fn ->
-          Task.await(Task.async(fn -> step.(ramp, 200) && :ok end), :infinity)
-
-          for _ <- 1..20 do
-            EXLA.Native.collect_garbage()
-            Process.sleep(100)
-          end
-        end)
-      end
-
-    assert log =~ "nothing read its results: a wait on slot [0]"
+      EXLA.Test.Log.await(
+        "nothing read its results: a wait on slot [0]",
+        fn -> EXLA.Test.Helpers.in_process(fn -> step.(ramp, 200) && :ok end) end,
+        &EXLA.Native.collect_garbage/0
+      )
+    end
   end
 
   @tag gpu_stage: :callbacks

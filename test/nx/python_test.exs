@@ -228,10 +228,9 @@ defmodule EXLA.PythonTest do
 
     assert Nx.to_number(scale.(params, t(2.0))) == 20
 
-    assert ExUnit.CaptureLog.capture_log(fn ->
-             Python.run(python, "exla.publish(name, {'other': np.float32(2)})")
-             Process.sleep(1500)
-           end) =~ ~s(key "w" not found)
+    EXLA.Test.Log.await(~s(key "w" not found), fn ->
+      Python.run(python, "exla.publish(name, {'other': np.float32(2)})")
+    end)
 
     assert Nx.to_number(scale.(params, t(2.0))) == 20
     Python.run(python, "exla.publish(name, {'w': np.float32(3)})")
