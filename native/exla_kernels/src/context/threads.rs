@@ -321,3 +321,16 @@ pub fn for_each(count: usize, task: &(dyn Fn(usize) + Sync)) {
     spin_until(|| job.finished.load(Acquire) == count);
     assert!(!job.panicked.load(Relaxed), "a kernel panicked");
 }
+
+#[test]
+fn a_worker_stays_awake_after_its_job() {
+    for _ in 0..20 * usize::from(thread_count() > 1) {
+        let (caller, ended) = (std::thread::current().id(), Mutex::new(None));
+        for_each(2, &|_| match std::thread::current().id() == caller {
+            true => spin_until(|| ended.lock().is_some()),
+            false => *ended.lock() = Some(Instant::now()),
+        });
+        spin_until(|| AWAKE.load(Relaxed) == 0);
+        assert!(ended.into_inner().is_some_and(|ended| ended.elapsed() >= LINGER));
+    }
+}

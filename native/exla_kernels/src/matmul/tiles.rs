@@ -194,3 +194,41 @@ unsafe fn store_part<T: Sum, I: Isa>(
         ops.store_ptr_mask(sums, out, mask);
     }
 }
+
+#[test]
+fn a_last_tile_that_is_mostly_padding_has_fewer_vectors() {
+    thread_local!(static STEPS: std::cell::Cell<usize> = const { std::cell::Cell::new(0) });
+    struct Counting;
+    impl Step<f32> for Counting {
+        unsafe fn step<I: Isa>(_: I, _: Vector<I>, _: Vector<I>, sums: Vector<I>) -> Vector<I> {
+            STEPS.set(STEPS.get() + 1);
+            sums
+        }
+    }
+    for_each_isa! {
+        unsafe fn count<>(isa: I, sliver: &'a Sliver<'a, f32>) {
+            sweep_with::<f32, Counting, I>(isa, sliver)
+        }
+    }
+    let width = super::sum::tile_width_here::<f32>();
+    let steps = |columns: usize| {
+        let (zeros, mut out) = (vec![0.0; 2 * width], vec![0.0; 2 * width]);
+        let sliver = Sliver {
+            count: ROWS,
+            left: [zeros.as_ptr(); ROWS],
+            depth: &[0],
+            panels: zeros.as_ptr(),
+            out: [out.as_mut_ptr(); ROWS],
+            columns,
+            adds: false,
+            ahead: &[],
+            next: std::ptr::null(),
+            quota: 1,
+        };
+        // SAFETY: there is room for two tiles, of one step each.
+        unsafe { count(&sliver) };
+        STEPS.take()
+    };
+    assert_eq!([steps(1), steps(width + 1)], [ROWS, steps(width) + ROWS]);
+    assert_eq!(steps(width / 2), steps(width) / 2);
+}

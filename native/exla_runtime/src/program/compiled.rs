@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use exla_graph::rewrite::Log;
-use exla_graph::{Encoding, Module, Target, TensorType};
+use exla_graph::{Encoding, Target, TensorType};
 use exla_kernels::thread_count;
 
 use super::callback::Run;
@@ -66,14 +66,17 @@ impl Program {
         encodings: &Encodings,
         cache: Option<Location>,
     ) -> Result<(Self, Outcome)> {
-        let (true, Form::Graph { module, .. }) =
+        let (true, Form::Graph { graph, .. }) =
             (encodings.iter().any(Option::is_some) && source.accepts(encodings), &source.form)
         else {
             let built = Self::cached(client, source.clone(), engine, cache.as_ref());
             trim_after_building(&source);
             return built;
         };
-        let results = module.graph.types_of(&module.main.results)?;
+        let results = {
+            let module = graph.get();
+            module.graph.types_of(&module.main.results)?
+        };
         let choice = Choice::new(client, &source, engine);
         let (variant, outcome) = Variant::new(client, &source, choice, encodings, cache.as_ref())?;
         let (first, variants) = (Arc::new(variant), Variants::default());
@@ -102,8 +105,8 @@ impl Program {
     ) -> Result<Self> {
         let mut log = source.log();
         let code = match (&source.form, choice.engine) {
-            (Form::Graph { module, options, .. }, Engine::Native) => {
-                Code::Native(NativeProgram::build(client, module, options, &mut log)?.into())
+            (Form::Graph { graph, options, .. }, Engine::Native) => {
+                Code::Native(NativeProgram::build(client, &graph.get(), options, &mut log)?.into())
             }
             _ => Code::Xla(XlaProgram::compile(client, source.clone(), cache_dir, &mut log)?),
         };
@@ -136,7 +139,7 @@ impl Program {
         match (&self.code, &self.source.form) {
             (Code::Xla(program), _) => program.serialize(),
             _ if self.choice.engine == Engine::Xla => Ok(Vec::new()),
-            (_, Form::Graph { module, .. }) => Ok(module.to_bytes()),
+            (_, Form::Graph { graph, .. }) => Ok(graph.get().to_bytes()),
             (_, Form::Text(_)) => unreachable!("a plan is built from a graph"),
         }
     }
@@ -307,11 +310,8 @@ impl Variant {
         let (mut program, outcome) =
             Program::cached(client, own.into(), Some(choice.engine), cache)?;
         program.log.absorb(log);
-        // A variant is never dumped, and a plan does not look at its graph again.
-        if let (Code::Native(_), Some(Source { form: Form::Graph { module, .. }, .. })) =
-            (&program.code, Arc::get_mut(&mut program.source))
-        {
-            *module = Module::default();
+        if let Form::Graph { graph, .. } = &program.source.form {
+            graph.shrink();
         }
         trim_after_building(source);
         Ok((Self { program, passed_on }, outcome))
@@ -342,7 +342,10 @@ impl Variant {
 
 /// Building a large program frees megabytes, which `malloc` would keep.
 fn trim_after_building(source: &Source) {
-    if matches!(&source.form, Form::Graph { module, .. } if module.graph.entries().len() >= 2000) {
+    if let Form::Graph { graph, .. } = &source.form
+        && graph.is_large()
+    {
+        graph.shrink();
         trim_memory();
     }
 }

@@ -8,6 +8,7 @@ pub mod eager;
 mod engine;
 mod files;
 pub mod handlers;
+mod kept_graph;
 mod native;
 mod source;
 mod temporaries;

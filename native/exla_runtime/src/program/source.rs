@@ -5,10 +5,11 @@ use std::borrow::Cow;
 use exla_graph::passes::stopping;
 use exla_graph::rewrite::Log;
 use exla_graph::{
-    IndexChecks, Interface, Lowered, Module, Needs, Node, Options, Target, TensorType, XlaOptions,
+    IndexChecks, Interface, Lowered, Module, Needs, Options, Target, TensorType, XlaOptions,
     portable_text,
 };
 
+use super::kept_graph::{KeptGraph, NODE_BYTES};
 use crate::error::Result;
 use crate::memory::require_headroom;
 
@@ -45,7 +46,7 @@ impl Stage {
 
 #[expect(clippy::large_enum_variant, reason = "a source is made once, and lives behind an `Arc`")]
 pub(super) enum Form {
-    Graph { module: Module, options: Options, disabled_rules: Vec<String> },
+    Graph { graph: KeptGraph, options: Options, disabled_rules: Vec<String> },
     Text(String),
 }
 
@@ -90,7 +91,7 @@ impl Source {
         options.check_indices = options.check_indices && IndexChecks::find(&module)?.any();
         let (aliases, checked) = (options.aliases.clone(), options.check_indices);
         let needs = Needs::of_graph(&module, options.target)?;
-        let form = Form::Graph { module, options, disabled_rules };
+        let form = Form::Graph { graph: KeptGraph::new(module), options, disabled_rules };
         Ok(Self {
             form,
             parameters,
@@ -126,34 +127,17 @@ impl Source {
 
     /// Roughly the bytes that it takes: those of its constants or its text, and all the rest.
     pub(super) fn size(&self) -> [usize; 2] {
-        const NODE: usize = 512;
         match &self.form {
             Form::Text(text) => [text.len(), 0],
-            Form::Graph { module, .. } => {
-                let entries = module.graph.entries();
-                let constants = entries.iter().map(|entry| match &entry.node {
-                    Node::Constant(_, bytes) => bytes.len(),
-                    _ => 0,
-                });
-                [constants.sum(), NODE * entries.len()]
-            }
+            Form::Graph { graph, .. } => [graph.constant_bytes, NODE_BYTES * graph.nodes],
         }
     }
 
     /// Fails where a limit on the address space would end the node during this stage.
     pub(super) fn check_room(&self, stage: Stage) -> Result<()> {
-        // Text has two digits for each byte, or for each element that is smaller.
-        let printed = |node: &Node| match node {
-            Node::Constant(ty, bytes) if bytes.len() == ty.byte_size() => {
-                bytes.len().max(ty.count())
-            }
-            _ => 0,
-        };
         let constants = match &self.form {
             Form::Text(text) => text.len() / 2,
-            Form::Graph { module, .. } => {
-                module.graph.entries().iter().map(|entry| printed(&entry.node)).sum()
-            }
+            Form::Graph { graph, .. } => graph.printed_constants,
         };
         require_headroom(stage.copies() * constants)
     }
@@ -175,8 +159,8 @@ impl Source {
     pub fn text(&self) -> Result<Cow<'_, str>> {
         self.check_room(Stage::Compiling)?;
         Ok(match &self.form {
-            Form::Graph { module, options, .. } => {
-                portable_text(module, options, &mut self.log())?.into()
+            Form::Graph { graph, options, .. } => {
+                portable_text(&graph.get(), options, &mut self.log())?.into()
             }
             Form::Text(text) => text.into(),
         })
@@ -193,14 +177,14 @@ impl Source {
 
     pub(super) fn lower(&self, target: Target, log: &mut Log) -> Result<Lowered> {
         let (module, options) = match &self.form {
-            Form::Graph { module, options, .. } => (module, options),
+            Form::Graph { graph, options, .. } => (graph.get(), options),
             Form::Text(text) => {
                 let stablehlo = text.clone();
                 return Ok(Lowered { stablehlo, xla_options: Vec::new(), trials: Vec::new() });
             }
         };
         let is_watched = target == Target::HostXla && self.stoppable;
-        let watched = is_watched.then(|| stopping::apply(module, log)).transpose()?;
-        Ok(target.lower(watched.as_ref().unwrap_or(module), options, log)?)
+        let watched = is_watched.then(|| stopping::apply(&module, log)).transpose()?;
+        Ok(target.lower(watched.as_ref().unwrap_or(&module), options, log)?)
     }
 }

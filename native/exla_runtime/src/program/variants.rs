@@ -90,7 +90,7 @@ impl Source {
     }
 
     pub fn specialize(&self, encodings: &[Option<Encoding>]) -> Result<Specialized> {
-        let (Form::Graph { module, options, disabled_rules }, true) =
+        let (Form::Graph { graph, options, disabled_rules }, true) =
             (&self.form, self.has_variants())
         else {
             crate::refuse!("only a graph that is not sharded can take encoded arguments");
@@ -99,7 +99,8 @@ impl Source {
             crate::refuse!("the encodings are not those of the program's arguments");
         }
         let (mut log, mut options) = (self.log(), options.clone());
-        let mut module = exla_graph::passes::encoded::simplified(module, options.target, &mut log)?;
+        let mut module =
+            exla_graph::passes::encoded::simplified(&graph.get(), options.target, &mut log)?;
         options.aliases.retain(|&(parameter, _)| encodings[parameter].is_none());
 
         let argument = |id: ValueId| module.main.parameters.iter().position(|&each| each == id);
