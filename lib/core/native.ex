@@ -6,6 +6,8 @@ defmodule EXLA.Native do
 
   alias EXLA.NIF
 
+  @recycled_from 256 * 1024
+
   @type outcome :: {:ok, term} | {:error, atom, String.t()}
   @type call :: (reference | nil -> outcome | :slow | :pending)
 
@@ -53,6 +55,21 @@ defmodule EXLA.Native do
       send(collector, :pressure)
     end
 
+    :ok
+  end
+
+  @doc """
+  Frees the caller's newest garbage after a result of so many bytes, if that costs little beside
+  computing it. The next result then reuses memory that is still in the processor's cache.
+  """
+  @spec recycle(non_neg_integer) :: :ok
+  def recycle(bytes) when bytes < @recycled_from, do: :ok
+
+  def recycle(bytes) do
+    {:total_heap_size, words} = Process.info(self(), :total_heap_size)
+    if 64 * words <= bytes, do: :erlang.garbage_collect(self(), type: :minor)
+    # Destructors run only once this process has yielded.
+    :erlang.yield()
     :ok
   end
 

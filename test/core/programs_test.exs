@@ -64,6 +64,20 @@ defmodule EXLA.ProgramsTest do
     assert [:top_k, :branch, :while] -- made == []
   end
 
+  test "random programs around a large layer give their op-by-op results, on each of its kernels" do
+    {first, options} = {setting("EXLA_TEST_SEED", 1), [client: :host, engine: :native]}
+
+    steps =
+      Enum.flat_map(first..(first + rounds(40, 2000)), fn seed ->
+        program = Generator.around_a_layer(seed)
+        assert {seed, Check.verdicts([program], options)} == {seed, [:ok]}
+        EXLA.Executable.listing(EXLA.Executable.compile(Program.to_graph([program]), options))
+      end)
+
+    for kernel <- ["streamed", "transposed", "thin, by columns"],
+        do: assert(Enum.any?(steps, &(&1 =~ kernel)), kernel)
+  end
+
   describe "the generator" do
     test "makes the same programs on every machine" do
       assert :erlang.phash2(Enum.map(1..20, &Generator.program/1)) == 131_556_797

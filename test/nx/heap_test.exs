@@ -1,5 +1,5 @@
 defmodule EXLA.HeapTest do
-  # What compiling does to the heap of the process that asks for it.
+  # What compiling and computing do to the heap of the process that asks for them.
   use EXLA.Test.NxCase, async: true
 
   import Peer, only: [on: 2]
@@ -13,6 +13,24 @@ defmodule EXLA.HeapTest do
     fail = fn _ -> throw(off_heap_floor()) end
     assert 8 * catch_throw(EXLA.jit_apply(fail, [1])) >= 2 * byte_size(held)
     assert off_heap_floor() == before
+  end
+
+  test "a large result takes the memory of one that has just died, eagerly and compiled" do
+    peaks =
+      on start_peer(args: ~w(+S 1)) do
+        x = Nx.iota({1024, 1024}, backend: EXLA.Backend)
+
+        for negate <- [&Nx.negate/1, EXLA.jit(&Nx.negate/1)] do
+          EXLA.Test.Helpers.in_process(fn -> negate.(x) && :ok end)
+          EXLA.Native.collect_garbage()
+          EXLA.Client.reset_peak_memory(:host)
+          EXLA.Test.Helpers.in_process(fn -> Enum.each(List.duplicate(x, 50), negate) end)
+          div(EXLA.Client.get_memory_statistics(:host).peak, Nx.byte_size(x))
+        end
+      end
+
+    # These are `x`, the last result and the next.
+    assert peaks == [3, 3]
   end
 
   test "the heaps that a large trace has outgrown go back to the system" do

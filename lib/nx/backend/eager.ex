@@ -10,21 +10,22 @@ defmodule EXLA.Backend.Eager do
     do: run_native(out, op, Enum.map(operands, &Tensors.operand/1), nil)
 
   @spec run_native(Tensor.t(), Op.t(), list, tuple | nil) :: Tensor.t()
-  def run_native(%Tensor{type: type} = out, op, operands, place) do
+  def run_native(%Tensor{type: {_, bits} = type} = out, op, operands, place) do
     shape = if out.vectorized_axes == [], do: out.shape
 
-    case NIF.eager(nil, op, operands, type, shape, place) do
-      {:ok, [native]} ->
-        Tensors.from_native(out, native)
+    [native] =
+      case NIF.eager(nil, op, operands, type, shape, place) do
+        {:ok, natives} ->
+          natives
 
-      first ->
-        [native] =
+        first ->
           first
           |> Native.settle(&NIF.eager(&1, op, operands, type, shape, place))
           |> Native.unwrap!()
+      end
 
-        Tensors.from_native(out, native)
-    end
+    Native.recycle(div(Tuple.product(out.shape) * bits, 8))
+    Tensors.from_native(out, native)
   end
 
   @doc "Runs an op that may have several results."

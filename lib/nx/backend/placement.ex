@@ -23,7 +23,7 @@ defmodule EXLA.Backend.Placement do
   """
   @spec together([Tensor.t()]) :: {[Tensor.t()], keyword | nil}
   def together(parts) do
-    case parts |> local_buffers() |> Enum.dedup_by(&location/1) do
+    case parts |> local_buffers() |> Enum.dedup_by(&{&1.client_name, &1.device_id}) do
       [_, _ | _] ->
         target = of(Enum.reverse(parts))
         {Enum.map(parts, &move(&1, target)), target}

@@ -4,7 +4,7 @@ defmodule EXLA.Defn.Compiled do
   # holds no more than a run needs.
 
   alias EXLA.Defn.{Callbacks, Captures, Lower, Options, Trace}
-  alias EXLA.{Executable, Run, Tensors, Waiting}
+  alias EXLA.{Executable, Native, Run, Tensors, Waiting}
   alias Nx.Defn.Composite
 
   @enforce_keys [
@@ -14,6 +14,7 @@ defmodule EXLA.Defn.Compiled do
     :device,
     :used,
     :output,
+    :output_bytes,
     :callbacks,
     :takes_captures?,
     :hides_captures?,
@@ -28,6 +29,7 @@ defmodule EXLA.Defn.Compiled do
           device: {non_neg_integer, boolean},
           used: :all | [non_neg_integer],
           output: term,
+          output_bytes: non_neg_integer,
           callbacks: tuple,
           takes_captures?: boolean,
           hides_captures?: boolean,
@@ -47,6 +49,7 @@ defmodule EXLA.Defn.Compiled do
       device: Executable.device(options.client, options.device_id),
       used: if(length(lowered.used) == length(trace.parameters), do: :all, else: lowered.used),
       output: output,
+      output_bytes: Composite.reduce(lowered.output, 0, &(&2 + Nx.byte_size(&1))),
       callbacks: callbacks,
       takes_captures?: trace.hidden != [],
       hides_captures?: hidden !== kept,
@@ -98,10 +101,12 @@ defmodule EXLA.Defn.Compiled do
     for arguments <- lists do
       operands = operands(compiled, arguments, captures)
 
-      with :slow <- if(call.observed?, do: :slow, else: Run.short(ref, operands, device, fill?)) do
-        compiled |> describe(call, deadline) |> Run.queued(ref, operands, device)
-      end
-      |> Tensors.from_natives(compiled.output)
+      results =
+        with :slow <- if(call.observed?, do: :slow, else: Run.short(ref, operands, device, fill?)),
+             do: compiled |> describe(call, deadline) |> Run.queued(ref, operands, device)
+
+      Native.recycle(compiled.output_bytes)
+      Tensors.from_natives(results, compiled.output)
     end
   end
 

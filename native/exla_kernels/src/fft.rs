@@ -18,8 +18,9 @@ use crate::movement::pad::Pad;
 use crate::movement::shape::transpose;
 use crate::tensor::{Input, Output, Scratch, intermediate};
 
-/// Up to this length, double precision costs little and gives correctly rounded results.
-const DOUBLE_UP_TO: usize = 32;
+/// Up to this length and this many elements, double precision costs little and gives correctly
+/// rounded results.
+const DOUBLE_UP_TO: [usize; 2] = [32, 1024];
 /// About how many elements go through all of the steps together, and so stay in the cache.
 const PIECE: usize = 2048;
 const KEPT_PLANS: usize = 16;
@@ -34,7 +35,8 @@ pub fn run(
     out: &mut Output<'_>,
 ) -> Result<()> {
     let (length, last) = (out.ty.dims()[axis], out.ty.rank() - 1);
-    let element = if length <= DOUBLE_UP_TO { C128 } else { out.ty.element() };
+    let is_small = length <= DOUBLE_UP_TO[0] && out.ty.count() <= DOUBLE_UP_TO[1];
+    let element = if is_small { C128 } else { out.ty.element() };
     // The library aborts when it cannot allocate its tables.
     if length > KEPT_UP_TO {
         check_room(16 * length * element.bits() / 8)?;

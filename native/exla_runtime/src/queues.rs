@@ -216,3 +216,18 @@ fn a_job_starts_at_once_whether_a_thread_lingers_sleeps_or_is_busy() {
         std::thread::sleep(LINGER * (round % 8) / 4);
     }
 }
+
+#[test]
+fn a_thread_lingers_after_its_job() {
+    static POOL: Pool = Pool::new("exla_test", |_| 1).lingering();
+    for _ in 0..20 {
+        let (done, ended) = std::sync::mpsc::channel();
+        POOL.spawn(move || _ = done.send(Instant::now())).unwrap();
+        let ended = ended.recv().unwrap();
+        let is_asleep = |state: MutexGuard<'_, PoolState>| state.idle == 1 && !state.is_lingering;
+        while !is_asleep(POOL.state.lock()) {
+            std::hint::spin_loop();
+        }
+        assert!(ended.elapsed() >= LINGER);
+    }
+}

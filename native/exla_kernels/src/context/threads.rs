@@ -146,11 +146,13 @@ pub fn for_ranges(
 
 pub fn copy_bytes(source: &[u8], target: &mut [u8]) {
     assert_eq!(source.len(), target.len());
-    if target.len() < 32 * SHARE {
+    if target.len() < 4 * SHARE {
         return target.copy_from_slice(source);
     }
-    for_chunks(target, 4096, 1, |start, chunk| {
-        chunk.copy_from_slice(&source[start..][..chunk.len()])
+    let (lines, rest) = target.as_chunks_mut::<64>();
+    rest.copy_from_slice(&source[size_of_val(lines)..]);
+    for_chunks(lines, 64, 16, |start, chunk| {
+        chunk.copy_from_slice(&source.as_chunks().0[start..][..chunk.len()])
     });
 }
 

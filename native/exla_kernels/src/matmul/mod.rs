@@ -1,5 +1,5 @@
 //! Matmuls of tensors in any layout and type. A dot product and a convolution are both a
-//! [`Contraction`], and its shape decides which of four kernels runs it.
+//! [`Contraction`], and its shape decides which of five kernels runs it.
 
 #![expect(
     clippy::needless_range_loop,
@@ -19,6 +19,7 @@ mod streamed;
 mod sum;
 mod thin;
 mod tiles;
+mod transposed;
 
 pub use self::contraction::{Axis, Contraction};
 pub use self::kernel::Matmul;

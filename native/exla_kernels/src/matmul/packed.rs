@@ -142,6 +142,22 @@ pub unsafe fn run<T: Sum>(
             let mut ahead = wanted.chunks(quota * tiles);
             places(&axes.left_depth, depths.start, &mut left_depth[..depth]);
 
+            let mut sliver = Sliver {
+                count: ROWS,
+                left: [std::ptr::null(); ROWS],
+                depth: match in_place {
+                    _ if in_pairs => &counting[..depth / 2],
+                    true => &left_depth[..depth],
+                    false => &counting[..depth],
+                },
+                panels: panels.as_ptr(),
+                out: [std::ptr::null_mut(); ROWS],
+                columns: columns.len(),
+                adds: depths.start > task.depth.start,
+                ahead: &[],
+                next,
+                quota,
+            };
             for (sources, targets) in left_rows.chunks(ROWS).zip(out_rows.chunks(ROWS)) {
                 if !in_place && !in_pairs {
                     for (copy, place) in copies.chunks_exact_mut(depth).zip(sources) {
@@ -151,29 +167,18 @@ pub unsafe fn run<T: Sum>(
                         };
                     }
                 }
-                // The last row stands in for any that are missing, and their sums are dropped.
-                let each = std::array::from_fn::<_, ROWS, _>(|r| r.min(sources.len() - 1));
-                let sliver = Sliver {
-                    count: sources.len(),
-                    left: each.map(|r| match in_place {
+                (sliver.count, sliver.ahead) = (sources.len(), ahead.next().unwrap_or_default());
+                for slot in 0..ROWS {
+                    // The last row stands in for any that are missing, and their sums are dropped.
+                    let r = slot.min(sources.len() - 1);
+                    sliver.left[slot] = match in_place {
                         _ if in_pairs => left_pairs(sources[r], depths.start).cast(),
                         true => base.cast::<T>().wrapping_offset(start + sources[r]),
-                        false => copies[r * depth..].as_ptr(),
-                    }),
-                    depth: match in_place {
-                        _ if in_pairs => &counting[..depth / 2],
-                        true => &left_depth[..depth],
-                        false => &counting[..depth],
-                    },
-                    panels: panels.as_ptr(),
-                    out: each
-                        .map(|r| task.out.wrapping_offset(targets[r] + columns.start as isize)),
-                    columns: columns.len(),
-                    adds: depths.start > task.depth.start,
-                    ahead: ahead.next().unwrap_or_default(),
-                    next,
-                    quota,
-                };
+                        false => copies.as_ptr().wrapping_add(r * depth),
+                    };
+                    sliver.out[slot] =
+                        task.out.wrapping_offset(targets[r] + columns.start as isize);
+                }
                 // SAFETY: the caller's promise.
                 unsafe { if in_pairs { pairs::sweep(&sliver) } else { sweep(&sliver) } };
                 if let Some(finish) = finish.filter(|_| depths.end == task.depth.end) {

@@ -11,7 +11,7 @@ use super::panels::{self, Pack};
 use super::source::{Bf16, Reader, Source};
 use super::sum::{Sum, tile_width_here};
 use super::thin::{self, Lines, Multiply};
-use super::{lanewise, pairs, streamed, tiles};
+use super::{lanewise, pairs, streamed, tiles, transposed};
 use crate::Result;
 use crate::context::block::Block;
 use crate::context::threads::{Shared, for_chunks, for_ranges, thread_count};
@@ -19,6 +19,10 @@ use crate::view::{Axes, place};
 
 /// The deepest that one running total goes in the packed kernel, before its sums are set aside.
 const DEEPEST_PART: usize = 8192;
+/// The same for the kernels that set no sums aside.
+const DEEPEST_WHOLE: usize = 2 * DEEPEST_PART;
+/// Where `bf16` goes in pairs, that is faster than not packing from so many rows on.
+const PAIRS_FROM: usize = 33;
 /// The most partial sums to set aside, where there is a choice.
 const MOST_PARTIAL_SUMS: usize = 4 << 20;
 /// About the bytes of a matrix that stay in the cache while groups of rows take turns at them.
@@ -54,6 +58,7 @@ enum Method<T> {
     Packed(Packer<T>),
     Thin(Lines, Multiply<T>),
     Streamed(streamed::Multiply<T>),
+    Transposed(transposed::Readers<T>),
     Lanewise(Lanes),
 }
 
@@ -109,10 +114,9 @@ fn thin_lines(shape: &Contraction) -> Option<Lines> {
     match (rows <= thin::ROWS, run(&shape.columns), run(&shape.depth)) {
         (true, columns, depth) if columns > depth => Some(Lines::Rows),
         (true, _, depth) => (depth > 0).then_some(Lines::Columns),
-        // A few more rows take turns at a part of the matrix, rather than have it transposed.
-        (false, _, depth) => {
-            (rows <= 3 * thin::ROWS && depth >= 128 && is_large(shape)).then_some(Lines::Columns)
-        }
+        // A few more rows take turns at a part of the matrix.
+        (false, _, depth) => (rows <= 5 * thin::MOST_ROWS && depth >= 128 && is_large(shape))
+            .then_some(Lines::Columns),
     }
 }
 
@@ -154,10 +158,19 @@ fn suits_streaming<T>(shape: &Contraction) -> bool {
     let is_run = |stride| matches!(strides(&shape.columns, stride)[..], [(n, 1)] if n >= 4 * tile_width_here::<T>());
     size(&shape.rows) <= streamed::MOST_ROWS
         && is_large(shape)
-        && size(&shape.depth) <= 2 * DEEPEST_PART
+        && size(&shape.depth) <= DEEPEST_WHOLE
         && strides(&shape.depth, |axis| axis.right).len() == 1
         && is_run(|axis| axis.right)
         && is_run(|axis| axis.out)
+}
+
+fn suits_transposing(shape: &Contraction) -> bool {
+    let (rows, columns) = (size(&shape.rows), size(&shape.columns));
+    rows <= transposed::MOST_ROWS.min(columns / 2)
+        && is_large(shape)
+        && matches!(strides(&shape.depth, |axis| axis.right)[..], [(128..=DEEPEST_WHOLE, 1)])
+        && strides(&shape.columns, |axis| axis.right).len() == 1
+        && matches!(strides(&shape.columns, |axis| axis.out)[..], [(_, 1)])
 }
 
 impl<T: Sum> Schedule<T> {
@@ -182,14 +195,16 @@ impl<T: Sum> Schedule<T> {
         }
 
         let threads = thread_count();
+        let is_bf16 = factors.iter().all(|factor| factor.is_bf16);
+        let prefers_pairs = is_bf16 && size(&shape.rows) >= PAIRS_FROM && pairs::suit(&shape);
         let (method, [rows, depth, columns]) = if let Some(lanes) = lanes {
             (Method::Lanewise(lanes), [1, k, 1].map(|size| Cut::new(size, 1, 1)))
         } else if let Some(lines) = thin_lines(&shape) {
             let (m, n, batch) = (size(&shape.rows), size(&shape.columns), size(&shape.batch));
             // Each task reads a stretch of memory of its own, which is what prefetching is best at.
             let wanted = (k * n / (TASK_WORK / 8)).min(2 * threads / batch);
-            let in_turns =
-                if m > thin::ROWS { k * n * factors[1].bits / (8 * TURN_BYTES) } else { 0 };
+            let turns = m.div_ceil(thin::MOST_ROWS);
+            let in_turns = if turns > 1 { k * n * factors[1].bits / (8 * TURN_BYTES) } else { 0 };
             let pieces = n.div_ceil(thin::BLOCK).max(in_turns);
             let (parts, pieces) = match lines {
                 Lines::Rows => ((wanted / pieces).max(k / 1024), pieces),
@@ -197,24 +212,27 @@ impl<T: Sum> Schedule<T> {
                 Lines::Columns => (wanted, pieces),
             };
             let parts = parts.min(MOST_PARTIAL_SUMS / result_count).min(256);
-            let cuts = [
-                Cut::new(m, m.div_ceil(thin::ROWS), 1),
-                Cut::new(k, parts, 16),
-                Cut::new(n, pieces, 16),
-            ];
+            let cuts = [Cut::new(m, turns, 1), Cut::new(k, parts, 16), Cut::new(n, pieces, 16)];
             (Method::Thin(lines, (factors[1].thin)(lines, m)), cuts)
-        } else if suits_streaming::<T>(&shape) {
+        } else if suits_streaming::<T>(&shape) && !prefers_pairs {
             let (m, n) = (size(&shape.rows), size(&shape.columns));
             let each = threads.div_ceil(size(&shape.batch));
             let pieces = n.div_ceil(streamed::MOST_COLUMNS).next_multiple_of(each);
             let columns = Cut::new(n, pieces, 2 * tile_width_here::<T>());
             (Method::Streamed(factors[1].streamed), [Cut::new(m, 1, 1), Cut::new(k, 1, 1), columns])
+        } else if suits_transposing(&shape) && !prefers_pairs {
+            let (m, n) = (size(&shape.rows), size(&shape.columns));
+            let each = threads.div_ceil(size(&shape.batch));
+            let pieces = (m * n).div_ceil(transposed::MOST_SUMS).next_multiple_of(each);
+            let [Factor { pack: batch, .. }, Factor { reader: matrix, bits, .. }] = factors;
+            let cuts = [Cut::new(m, 1, 1), Cut::new(k, 1, 1), Cut::new(n, pieces, 8 * tiles::ROWS)];
+            (Method::Transposed(transposed::Readers { batch, matrix, bits }), cuts)
         } else {
             shape.make_columns_contiguous();
             let sizes = [&shape.rows, &shape.depth, &shape.columns].map(|group| size(group));
             let (blocking, cuts) = packed_cuts::<T>(sizes, size(&shape.batch), threads);
             let [Factor { reader: left, .. }, Factor { pack, bits, .. }] = factors;
-            let in_pairs = factors.iter().all(|factor| factor.is_bf16) && pairs::suit(&shape);
+            let in_pairs = is_bf16 && pairs::suit(&shape);
             (Method::Packed(Packer { left, pack, bits, blocking, in_pairs }), cuts)
         };
         Self {
@@ -243,15 +261,15 @@ impl<T: Sum> Schedule<T> {
             Method::Thin(Lines::Rows, _) => "thin, by rows",
             Method::Thin(Lines::Columns, _) => "thin, by columns",
             Method::Streamed(_) => "streamed",
+            Method::Transposed(_) => "transposed",
             Method::Lanewise(..) => "lanewise",
         }
     }
 
     /// The results in a row, if [`Self::run`] can have parts of rows finished as they are complete.
     pub fn finished_width(&self) -> Option<usize> {
-        let can =
-            matches!(self.method, Method::Packed(_) | Method::Streamed(_)) && self.depth.count == 1;
-        can.then_some(self.columns.size)
+        let can = !matches!(self.method, Method::Thin(..) | Method::Lanewise(_));
+        (can && self.depth.count == 1).then_some(self.columns.size)
     }
 
     /// # Safety
@@ -324,6 +342,9 @@ impl<T: Sum> Schedule<T> {
                         &Method::Streamed(multiply) => {
                             streamed::run(&self.matrices, (self.left, multiply), &task, finish)?
                         }
+                        &Method::Transposed(readers) => {
+                            transposed::run(&self.matrices, readers, &task, finish)?
+                        }
                         Method::Lanewise(lanes) => {
                             let starts = [task.left, task.right]
                                 .map(|(base, at)| base.cast::<T>().offset(at));
@@ -339,7 +360,9 @@ impl<T: Sum> Schedule<T> {
 
 fn packed_cuts<T>([m, k, n]: [usize; 3], batch: usize, threads: usize) -> (Blocking, [Cut; 3]) {
     let width = tile_width_here::<T>();
-    let parts = k.div_ceil(DEEPEST_PART).min(MOST_PARTIAL_SUMS / (batch * m * n)).max(1);
+    // Four parts divide evenly among two threads or four.
+    let parts = if k > DEEPEST_PART { k.div_ceil(DEEPEST_PART).next_multiple_of(4) } else { 1 };
+    let parts = parts.min(MOST_PARTIAL_SUMS / (batch * m * n)).max(1);
     let work = (m * n).saturating_mul(k) / parts;
     let blocking = Blocking::new::<T>(m, k.div_ceil(parts));
     // A task waits for its first block, so with few rows there are few tasks, of many blocks each.

@@ -18,7 +18,7 @@ use crate::simd::{for_each_isa, has_many_registers, lanes, load, prefetch_far, s
 use crate::view::{place, places};
 
 /// With more rows, the packed kernel's deeper blocks gain more than its packing costs.
-pub const MOST_ROWS: usize = 32;
+pub const MOST_ROWS: usize = 96;
 /// The most columns of a task, whose sums stay in the second-level cache.
 pub const MOST_COLUMNS: usize = 1024;
 /// The rows of the matrix in a band.

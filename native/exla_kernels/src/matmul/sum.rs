@@ -4,7 +4,7 @@ use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, SimdOp};
 
 use crate::number::Number;
-use crate::simd::{Vector, from_lanes, has_many_registers, lane, lanes};
+use crate::simd::{Vector, from_lanes, has_many_registers, lane, lanes, totals};
 
 /// A type that products are summed in.
 pub trait Sum: Number {
@@ -36,6 +36,13 @@ pub trait Sum: Number {
         }
         parts[0]
     }
+
+    #[inline(always)]
+    fn totals<I: Isa, const N: usize>(_: I, vectors: [Vector<I>; N]) -> [Self; N] {
+        let mut totals = [Self::ZERO; N];
+        (0..N).for_each(|i| totals[i] = Self::total::<I>(vectors[i]));
+        totals
+    }
 }
 
 impl Sum for i32 {}
@@ -56,6 +63,15 @@ impl Sum for f32 {
     #[inline(always)]
     fn mul_add<I: Isa>(isa: I, a: Vector<I>, b: Vector<I>, c: Vector<I>) -> Vector<I> {
         isa.f32().mul_add(a, b, c)
+    }
+
+    #[inline(always)]
+    fn totals<I: Isa, const N: usize>(isa: I, vectors: [Vector<I>; N]) -> [Self; N] {
+        if N == 1 {
+            return [Self::total::<I>(vectors[0]); N];
+        }
+        let eight = totals(isa, std::array::from_fn(|i| vectors[i % N]));
+        std::array::from_fn(|i| eight[i])
     }
 }
 

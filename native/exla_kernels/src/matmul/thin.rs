@@ -8,18 +8,20 @@ use super::source::{Reader, Source};
 use super::sum::Sum;
 use crate::Result;
 use crate::context::workspace::{Workspace, with_workspace};
-use crate::simd::{for_each_isa, lanes, load, prefetch, store};
+use crate::simd::{for_each_isa, has_many_registers, lanes, load, prefetch, store};
 use crate::view::{place, places};
 
 /// The most vectors.
 pub const ROWS: usize = 4;
+/// The same against a large matrix that is stored column by column.
+pub const MOST_ROWS: usize = 8;
 /// The most elements of the vectors, and of the sums, to keep at hand.
 pub const BLOCK: usize = 2048;
 
 /// Adds to `sums[i][j]` the sum over `p` of `vectors[i][p]` times element `(p, j)` of the matrix.
 pub struct Part<'a, T> {
-    vectors: [*const T; ROWS],
-    sums: [*mut T; ROWS],
+    vectors: [*const T; MOST_ROWS],
+    sums: [*mut T; MOST_ROWS],
     base: *const u8,
     start: isize,
     /// The matrix has `length` elements in a row from each of these places on.
@@ -51,9 +53,13 @@ pub fn choose<T: Sum, S: Source<T>>(lines: Lines, vectors: usize) -> Multiply<T>
             // SAFETY: as above.
             unsafe { by_columns::<T, S, 1>(part) }
         },
-        (Lines::Columns, _) => |part| {
+        (Lines::Columns, ..=ROWS) => |part| {
             // SAFETY: as above.
             unsafe { by_columns::<T, S, ROWS>(part) }
+        },
+        (Lines::Columns, _) => |part| {
+            // SAFETY: as above.
+            unsafe { by_columns::<T, S, MOST_ROWS>(part) }
         },
     }
 }
@@ -146,9 +152,16 @@ unsafe fn add_rows<T: Sum, S: Source<T>, I: Isa, const M: usize, const P: usize>
 
 for_each_isa! {
     unsafe fn by_columns<T: Sum, S: Source<T>; const M>(isa: I, part: &'a Part<'a, T>) {
-        match M {
-            1 => in_streams!(add_dots::<T, S, I, M, 4, 2>, add_dots::<T, S, I, M, 1, 4>, isa, part, 4),
-            _ => in_streams!(add_dots::<T, S, I, M, 2, 1>, add_dots::<T, S, I, M, 1, 2>, isa, part, 2),
+        if const { M == 1 } {
+            in_streams!(add_dots::<T, S, I, M, 4, 2>, add_dots::<T, S, I, M, 1, 4>, isa, part, 4)
+        } else if const { has_many_registers::<I>() } {
+            in_streams!(add_dots::<T, S, I, M, 3, 1>, add_dots::<T, S, I, M, 1, 1>, isa, part, 3)
+        } else if const { M == ROWS } {
+            in_streams!(add_dots::<T, S, I, M, 2, 1>, add_dots::<T, S, I, M, 1, 2>, isa, part, 2)
+        } else {
+            for line in 0..part.lines.len() {
+                add_dots::<T, S, I, M, 1, 1>(isa, part, [line]);
+            }
         }
     }
 }
@@ -168,15 +181,14 @@ unsafe fn add_dots<T: Sum, S: Source<T>, I: Isa, const M: usize, const J: usize,
         let mut totals = [[[T::splat(isa, T::ZERO); U]; M]; J];
         macro_rules! step {
             ($p:expr, $u:expr) => {
+                let mut values = [T::splat(isa, T::ZERO); J];
                 for j in 0..J {
-                    let column = S::load::<I>(base, columns[j] + $p as isize);
-                    for i in 0..M {
-                        totals[j][i][$u] = T::mul_add(
-                            isa,
-                            load::<T, I>(vectors[i].add($p)),
-                            column,
-                            totals[j][i][$u],
-                        );
+                    values[j] = S::load::<I>(base, columns[j] + $p as isize);
+                }
+                for i in 0..M {
+                    let vector = load::<T, I>(vectors[i].add($p));
+                    for j in 0..J {
+                        totals[j][i][$u] = T::mul_add(isa, vector, values[j], totals[j][i][$u]);
                     }
                 }
                 $p += lanes;
@@ -197,15 +209,20 @@ unsafe fn add_dots<T: Sum, S: Source<T>, I: Isa, const M: usize, const J: usize,
             step!(p, 0);
         }
         for j in 0..J {
+            let mut joined = [T::splat(isa, T::ZERO); M];
             for i in 0..M {
-                let mut both = totals[j][i][0];
+                joined[i] = totals[j][i][0];
                 for &other in &totals[j][i][1..] {
-                    both = T::add(isa, both, other);
+                    joined[i] = T::add(isa, joined[i], other);
                 }
-                let term =
-                    |p: usize| (*vectors[i].add(p)).times(S::get(base, columns[j] + p as isize));
-                let total = (p..part.length).map(term).fold(T::total::<I>(both), T::plus);
-                *part.sums[i].add(chosen[j]) = (*part.sums[i].add(chosen[j])).plus(total);
+            }
+            let mut totals = T::totals(isa, joined);
+            for p in p..part.length {
+                let value = S::get(base, columns[j] + p as isize);
+                (0..M).for_each(|i| totals[i] = totals[i].plus((*vectors[i].add(p)).times(value)));
+            }
+            for i in 0..M {
+                *part.sums[i].add(chosen[j]) = (*part.sums[i].add(chosen[j])).plus(totals[i]);
             }
         }
     }
@@ -221,7 +238,8 @@ pub unsafe fn run<T: Sum>(
     task: &Task<T>,
 ) -> Result<()> {
     let (rows, columns, most) = (task.rows.len(), task.columns.len(), task.depth.len().min(BLOCK));
-    let sum_rows = if rows == 1 { 1 } else { ROWS };
+    // One more row takes the sums that are dropped.
+    let sum_rows = rows + 1;
     let size = Workspace::size_of::<T>(sum_rows * columns)
         + Workspace::size_of::<T>(rows * most)
         + Workspace::size_of::<isize>(most.max(columns));
@@ -233,7 +251,7 @@ pub unsafe fn run<T: Sum>(
         sums.fill(T::ZERO);
         for first in task.depth.clone().step_by(most) {
             let (depth, (base, start)) = (most.min(task.depth.end - first), task.left);
-            let mut vectors = [std::ptr::null(); ROWS];
+            let mut vectors = [std::ptr::null(); MOST_ROWS];
             places(&axes.left_depth, first, &mut table[..if follows { 1 } else { depth }]);
             for (row, copy) in copies.chunks_exact_mut(depth).take(rows).enumerate() {
                 let start = start + place(&axes.left_rows, task.rows.start + row);
@@ -273,7 +291,9 @@ pub unsafe fn run<T: Sum>(
                 let (skipped, summed) = if lines == Lines::Rows { (0, done) } else { (done, 0) };
                 let part = Part {
                     vectors: vectors.map(|vector| vector.wrapping_add(skipped)),
-                    sums: std::array::from_fn(|i| sums.wrapping_add(i * columns + summed)),
+                    sums: std::array::from_fn(|i| {
+                        sums.wrapping_add(i.min(rows) * columns + summed)
+                    }),
                     base: task.right.0,
                     start: task.right.1 + place(along, at),
                     lines: &table[..count.len()],

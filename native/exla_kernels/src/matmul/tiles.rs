@@ -2,11 +2,13 @@
 
 use std::ops::Range;
 
-use rten_simd::Isa;
 use rten_simd::ops::BitOps;
+use rten_simd::{Isa, Simd};
 
 use super::sum::{Sum, tile_width};
-use crate::simd::{Vector, for_each_isa, has_many_registers, lanes, load, prefetch, store};
+use crate::simd::{
+    Vector, for_each_isa, has_many_registers, lanes, load, prefetch, prefetch_far, store,
+};
 
 pub const ROWS: usize = 6;
 
@@ -75,6 +77,7 @@ unsafe fn sweep_panels<T: Sum, S: Step<T>, I: Isa, const V: usize, const HALF: u
     // SAFETY: the caller's promise.
     unsafe {
         match sliver.count.div_ceil(2) {
+            _ if whole == 0 => {}
             1 => tiles::<T, S, I, 2, V>(isa, sliver, 0..whole),
             2 => tiles::<T, S, I, 4, V>(isa, sliver, 0..whole),
             _ => tiles::<T, S, I, ROWS, V>(isa, sliver, 0..whole),
@@ -104,7 +107,8 @@ unsafe fn tiles<T: Sum, S: Step<T>, I: Isa, const R: usize, const V: usize>(
     let at_once = if sliver.quota > fours.len() { 3 } else { 1 };
     // SAFETY: the sliver describes readable rows, whole panels and writable results.
     unsafe {
-        for column in columns.step_by(width) {
+        for tile in 0..columns.len().div_ceil(width) {
+            let column = columns.start + tile * width;
             let mut sums = [[T::splat(isa, T::ZERO); V]; R];
             (0..R).for_each(|r| prefetch(isa, sliver.out[r].wrapping_add(column + width - 1)));
             macro_rules! step {
@@ -128,8 +132,8 @@ unsafe fn tiles<T: Sum, S: Step<T>, I: Isa, const R: usize, const V: usize>(
             for &[a, b, c, d] in fours {
                 // Without a branch around the prefetches, the compiler spills AVX-512's registers.
                 for &[first, second] in wanted.next().unwrap_or_default() {
-                    prefetch(isa, next.wrapping_offset(first));
-                    prefetch(isa, next.wrapping_offset(second));
+                    prefetch_far(isa, next.wrapping_offset(first));
+                    prefetch_far(isa, next.wrapping_offset(second));
                 }
                 step!(a);
                 step!(b);
@@ -141,20 +145,24 @@ unsafe fn tiles<T: Sum, S: Step<T>, I: Isa, const R: usize, const V: usize>(
             }
 
             let count = sliver.columns - column;
+            if count < width && V == 1 {
+                let mask = first_lanes::<T, I>(isa, count);
+                for r in 0..R {
+                    if r < sliver.count {
+                        let out = sliver.out[r].add(column);
+                        store_part::<T, I>(isa, sums[r][0], out, mask, sliver.adds);
+                    }
+                }
+                return;
+            }
             if count < width {
                 // A copy, since the sums would leave their registers if a loop indexed them.
                 let copy = sums;
-                for (row, out) in
-                    std::hint::black_box(&copy).iter().zip(&sliver.out[..sliver.count])
-                {
-                    for (&sums, at) in row.iter().zip((0..count).step_by(lanes)) {
-                        store_part::<T, I>(
-                            isa,
-                            sums,
-                            out.add(column + at),
-                            lanes.min(count - at),
-                            sliver.adds,
-                        );
+                for (v, at) in (0..count).step_by(lanes).enumerate() {
+                    let mask = first_lanes::<T, I>(isa, lanes.min(count - at));
+                    let rows = std::hint::black_box(&copy).iter().zip(&sliver.out[..sliver.count]);
+                    for (row, out) in rows {
+                        store_part::<T, I>(isa, row[v], out.add(column + at), mask, sliver.adds);
                     }
                 }
                 return;
@@ -177,18 +185,24 @@ unsafe fn tiles<T: Sum, S: Step<T>, I: Isa, const R: usize, const V: usize>(
     }
 }
 
-/// Stores the first `count` lanes.
+type Mask<I> = <Vector<I> as Simd>::Mask;
+
+#[inline(always)]
+fn first_lanes<T, I: Isa>(isa: I, count: usize) -> Mask<I> {
+    isa.f32().first_n_mask(count * size_of::<T>() / size_of::<f32>())
+}
+
+/// Stores the lanes of the mask.
 #[inline(always)]
 unsafe fn store_part<T: Sum, I: Isa>(
     isa: I,
     sums: Vector<I>,
     out: *mut T,
-    count: usize,
+    mask: Mask<I>,
     adds: bool,
 ) {
     let (ops, out) = (isa.f32(), out.cast::<f32>());
-    let mask = ops.first_n_mask(count * size_of::<T>() / size_of::<f32>());
-    // SAFETY: there are `count` results, and the mask keeps both accesses to them.
+    // SAFETY: the mask keeps both accesses to the results.
     unsafe {
         let sums = if adds { T::add(isa, ops.load_ptr_mask(out, mask), sums) } else { sums };
         ops.store_ptr_mask(sums, out, mask);

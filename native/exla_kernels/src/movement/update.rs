@@ -1,10 +1,12 @@
 //! Ops that change part of a tensor. Each takes an output that already holds the tensor.
 
 use exla_graph::other_axes;
+use parking_lot::Mutex;
 
 use super::indexing::{clamp, index_of, widen};
 use super::strided::StridedCopy;
 use crate::Result;
+use crate::context::threads::{for_each, thread_count};
 use crate::kernel::Strided;
 use crate::number::{Number, Plain};
 use crate::tensor::{Input, Output};
@@ -46,6 +48,11 @@ impl PutSlice {
     }
 }
 
+/// How many threads share a scatter of so many elements, which come in runs of `length`.
+fn scatter_parts(count: usize, length: usize) -> usize {
+    (count >> 16).min(length / 16).clamp(1, thread_count())
+}
+
 /// A write that is out of bounds is dropped. `out` and `updates` must be of one unpacked type, and of
 /// a native one to add.
 pub fn scatter(
@@ -61,7 +68,7 @@ pub fn scatter(
         (runs, length): (&[isize], usize),
         updates: &[T],
         out: &mut [T],
-        combine: impl Fn(T, T) -> T,
+        combine: impl Fn(T, T) -> T + Sync,
     ) {
         if let ([_], [0], 1) = (limits, runs, length) {
             for (&index, &update) in indices.iter().zip(updates) {
@@ -69,23 +76,41 @@ pub fn scatter(
             }
             return;
         }
-        let starts = indices.chunks_exact(limits.len()).map(|index| {
-            let step = |start, (&at, &(size, stride)): (&i64, &(usize, isize))| {
-                ((at as u64) < size as u64).then(|| start + at as usize * stride as usize)
-            };
-            index.iter().zip(limits).try_fold(0, step)
-        });
+        let starts = || {
+            indices.chunks_exact(limits.len()).map(|index| {
+                let step = |start, (&at, &(size, stride)): (&i64, &(usize, isize))| {
+                    ((at as u64) < size as u64).then(|| start + at as usize * stride as usize)
+                };
+                index.iter().zip(limits).try_fold(0, step)
+            })
+        };
         if let ([0], 1) = (runs, length) {
-            let kept = starts.zip(updates).filter_map(|(start, update)| Some((start?, *update)));
+            let kept = starts().zip(updates).filter_map(|(start, update)| Some((start?, *update)));
             return kept.for_each(|(start, update)| out[start] = combine(out[start], update));
         }
-        vectorized!(for (start, update) in starts.zip(updates.chunks_exact(runs.len() * length)) {
-            let Some(start) = start else { continue };
-            for (run, values) in runs.iter().zip(update.chunks_exact(length)) {
-                let dsts = &mut out[start + *run as usize..][..length];
-                dsts.iter_mut().zip(values).for_each(|(dst, &value)| *dst = combine(*dst, value));
-            }
-        })
+        // Each thread goes through all updates, and makes those within its part. That keeps their order.
+        let size = out.len().div_ceil(scatter_parts(updates.len(), length));
+        let write = |first: usize, out: &mut [T]| {
+            vectorized!(for (start, update) in
+                starts().zip(updates.chunks_exact(runs.len() * length))
+            {
+                let Some(start) = start else { continue };
+                for (run, values) in runs.iter().zip(update.chunks_exact(length)) {
+                    let at = start + *run as usize;
+                    let (from, to) = (at.max(first), (at + length).min(first + out.len()));
+                    if from < to {
+                        let pairs =
+                            out[from - first..to - first].iter_mut().zip(&values[from - at..]);
+                        pairs.for_each(|(dst, &value)| *dst = combine(*dst, value));
+                    }
+                }
+            })
+        };
+        if size == out.len() {
+            return write(0, out);
+        }
+        let parts: Vec<_> = out.chunks_mut(size).map(Mutex::new).collect();
+        for_each(parts.len(), &|index| write(index * size, &mut parts[index].lock()));
     }
 
     let (whole, indices) = (View::dense(out.ty.dims()), widen(indices)?);
@@ -108,4 +133,10 @@ pub fn scatter(
         }
     }
     Ok(())
+}
+
+#[test]
+fn only_a_large_scatter_of_long_rows_is_shared() {
+    assert_eq!([scatter_parts(1 << 20, 4), scatter_parts(1 << 12, 256)], [1, 1]);
+    assert_eq!(scatter_parts(1 << 17, 256), thread_count().min(2));
 }

@@ -55,7 +55,7 @@ proptest! {
 
     #[test]
     fn a_small_batch_against_a_large_matrix_is_exact(
-        m in 5..36usize, k in 256..300usize, n in 256..400usize, turned in any::<[bool; 2]>(),
+        m in prop_oneof![5..36usize, 36..132usize], k in 256..300usize, n in 256..400usize, turned in any::<[bool; 2]>(),
         (left, right, result) in select(vec![
             (F32, F32, F32), (BF16, BF16, F32), (F16, F16, F32), (F32, S8, F32), (F32, S4, F32), (F64, F32, F64), (S32, S32, S32),
         ]),
@@ -164,6 +164,26 @@ fn products_that_are_cut_into_many_tasks_are_exact() {
 }
 
 #[test]
+fn a_deep_matrix_that_is_stored_by_columns_is_exact() {
+    let shapes = [[7, 4133, 50], [19, 2100, 67], [43, 1601, 89], [70, 777, 1403]];
+    for ([m, k, n], right) in
+        shapes.into_iter().flat_map(|shape| [F32, BF16, S4].map(|right| (shape, right)))
+    {
+        let (a, b) = (Tensor::small(F32, &[2, m, k], 1), Tensor::small(right, &[2, n, k], 2));
+        let (x, y) = (a.values(), b.values());
+        let sum = |at: usize| {
+            let (row, column) = (&x[at / n * k..][..k], &y[(at / (m * n) * n + at % n) * k..]);
+            row.iter().zip(column).map(|(x, y)| x * y).sum()
+        };
+        let actual = apply_as(&dot(&[2], &[2], &[0]), &[&a, &b], Some(F32)).values();
+        assert!(
+            actual == (0..2 * m * n).map(sum).collect::<Vec<f64>>(),
+            "{m} by {k} by {n}, {right}"
+        );
+    }
+}
+
+#[test]
 fn narrow_weights_are_read_where_they_lie_by_the_kernel_that_suits_the_shape() {
     for element in [F32, BF16, F16, F8E5M2, F8E4M3FN, S8, S4] as [ElementType; 7] {
         let weights = Tensor::small(element, &[64, 64], 0);
@@ -184,10 +204,12 @@ fn a_small_batch_reads_a_large_matrix_without_packing_it() {
     let weights = Tensor::small(S8, &[256, 256], 0);
     for (rows, axis, method) in [
         (5, 0, "streamed"),
-        (32, 0, "streamed"),
-        (33, 0, "packed"),
-        (12, 1, "thin, by columns"),
-        (13, 1, "packed"),
+        (96, 0, "streamed"),
+        (97, 0, "packed"),
+        (40, 1, "thin, by columns"),
+        (41, 1, "transposed"),
+        (128, 1, "transposed"),
+        (129, 1, "packed"),
     ] {
         let x = Tensor::small(F32, &[rows, 256], 0);
         let name = kernel_name(&dot(&[1], &[axis], &[]), [&x, &weights]);

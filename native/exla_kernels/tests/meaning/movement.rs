@@ -149,3 +149,21 @@ fn each_index_is_held_to_its_own_axis_wherever_it_stands() {
         assert!(matches!(found, Err(Error::IndexOutOfBounds { axis, .. }) if axis == place % 3));
     }
 }
+
+#[test]
+fn a_large_scatter_makes_its_updates_in_order() {
+    // The parts of two threads meet inside a row.
+    let ([rows, length], count) = ([7, 301], 1000);
+    let (x, updates) =
+        (Tensor::small(F32, &[rows, length], 0), Tensor::small(F32, &[count, length], 1));
+    let indices = Tensor::new(S32, &[count, 1], |i| (i * i % 11 % rows) as f64);
+    for add in [false, true] {
+        let mut expected = x.values();
+        for (row, update) in indices.values().into_iter().zip(updates.values().chunks(length)) {
+            let pairs = expected[row as usize * length..].iter_mut().zip(update);
+            pairs.for_each(|(old, new)| *old = if add { *old + new } else { *new });
+        }
+        let op = Op::Scatter { axes: [0][..].into(), add };
+        assert!(apply(&op, &[&x, &indices, &updates]).values() == expected);
+    }
+}

@@ -34,6 +34,25 @@ defmodule EXLA.Test.Programs.Generator do
     Program.prune(program)
   end
 
+  @doc "A program around a layer whose weights are large enough for the kernels that stream them."
+  @spec around_a_layer(integer) :: Program.t()
+  def around_a_layer(seed) do
+    start(seed)
+    set_style(%{random_style() | type: one_of(f: 32, f: 32, bf: 16, f: 16, s: 32)})
+    [m, k, n] = [one_of([between(5, 40), between(41, 110)]), between(256, 300), between(256, 300)]
+    {shape, axis} = one_of([{{k, n}, 0}, {{n, k}, 1}])
+
+    {program, _} =
+      block([], fn [] ->
+        x = input(style().type, {m, k})
+        op(:dot, [x, input(one_of([x.type, {:s, 8}]), shape)], contract_axes: {[1], [axis]})
+        grow(between(1, 6))
+        unused()
+      end)
+
+    Program.prune(program)
+  end
+
   # Each value comes into the loop either from outside or as state that never changes.
   defp read_in_a_loop(values, times) do
     types = Enum.map(values, &{&1.type, &1.shape})
