@@ -132,7 +132,7 @@ defmodule EXLA.AttentionTest do
     end
 
     assert listing.(8000) == ["untouched zeros", "put_slice, in place"]
-    refute "untouched zeros" in listing.(800)
+    assert listing.(800) == ["copy", "put_slice, in place"]
 
     # The memory of one run's result must not come back as the next one's zeros.
     for at <- [5, 7000, 9] do

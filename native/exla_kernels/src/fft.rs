@@ -66,9 +66,14 @@ pub fn run(
                     }
                     fft.process_with_scratch(piece, &mut scratch);
                     let (scale, least) = (length as T, epsilon as T);
-                    let rounded = move |value: T| if value.abs() <= least { 0.0 } else { value };
-                    vectorized!(for part in cast_slice_mut::<_, T>(piece) {
-                        *part = rounded(if inverse { *part / scale } else { *part });
+                    let parts = cast_slice_mut::<_, T>(piece);
+                    if inverse {
+                        vectorized!(parts.iter_mut().for_each(|part| *part /= scale));
+                    }
+                    // With a zero that the optimizer can see, the loop would use slow masked stores.
+                    let zero: T = std::hint::black_box(0.0);
+                    vectorized!(for part in parts {
+                        *part = if part.abs() <= least { zero } else { *part + -zero };
                     });
                 }
             });

@@ -16,6 +16,8 @@ const FOLDED_WORK: u64 = 1 << 22;
 const FOLDED_BYTES: usize = 256 << 10;
 /// Fewer zeros are quicker to write than to map.
 const UNTOUCHED_FROM: usize = 256 << 10;
+/// From this size on, a repeated constant that will be overwritten is made in each run, and not kept.
+const REFILLED_FROM: usize = 4 << 10;
 /// What starting a step costs, as `exla_graph::work` counts it.
 const STEP_WORK: u64 = 512;
 
@@ -272,6 +274,21 @@ impl<'a> Builder<'a> {
             );
             zeros
         })
+    }
+
+    /// A dense copy of `x`, if it repeats one constant. Keeping that in the plan would spare no work,
+    /// since whoever overwrites it needs a copy.
+    pub fn refilled(&mut self, x: &Location) -> Option<Location> {
+        let (ty, repeats) = (x.ty(), x.view().span().len() == 1);
+        (repeats && ty.byte_size() >= REFILLED_FROM && self.constants.contains_key(&x.local)).then(
+            || {
+                let (kernel, copy) = (exla_kernels::prepare_copy(&x.strided), self.fresh(&ty));
+                let [input, output] =
+                    [x, &copy].map(|location| Locals::from_elem(location.local, 1));
+                self.push_kernel(kernel, input, output, ty.byte_size() as u64 / 4);
+                copy
+            },
+        )
     }
 
     /// Moves a value to a dense copy, which its later uses in this block share.

@@ -153,7 +153,8 @@ fn initial_state(builder: &mut Builder<'_>, entry: &Entry, body: &Region) -> Res
         let is_filled = matches!(graph.op_of(body.results[at]), Some((Op::PutSlice, operands)) if operands[0] == body.parameters[at]);
         let x = builder.locate(id)?;
         let zeros = (may_end_early && is_filled).then(|| builder.untouched_zeros(&x)).flatten();
-        locals.push(builder.whole(&zeros.unwrap_or(x))?);
+        let own = zeros.or_else(|| is_filled.then(|| builder.refilled(&x)).flatten());
+        locals.push(builder.whole(&own.unwrap_or(x))?);
     }
     Ok(locals)
 }

@@ -27,6 +27,9 @@ pub fn plan(
         locations[0] =
             builder.untouched_zeros(&locations[0]).unwrap_or_else(|| locations[0].clone());
     }
+    if matches!(op, Op::PutSlice | Op::Scatter { .. }) {
+        locations[0] = builder.refilled(&locations[0]).unwrap_or_else(|| locations[0].clone());
+    }
     // An index is clamped, so one entry can stand for all of an axis that only repeats. Nx
     // broadcasts a whole tensor like that to slice it at vectorized starts.
     if let Op::Gather { axes } = op {

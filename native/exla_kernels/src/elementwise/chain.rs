@@ -146,6 +146,10 @@ impl ChainBuilder {
     }
 
     pub fn finish(self) -> impl Kernel + use<> {
+        self.build()
+    }
+
+    pub(super) fn build(self) -> Chain {
         let reduces = self.values.iter().any(|value| matches!(value.0, Definition::Reduce(..)));
         let mut views: Vec<_> = self.inputs.iter().map(|input| input.view.clone()).collect();
         views.push(View::dense(&self.dims));
@@ -159,6 +163,11 @@ impl ChainBuilder {
         let only_reduces = reduces && later.all(|value| matches!(value.0, Definition::Reduce(..)));
         let stacks = only_reduces && views.iter().all(View::is_contiguous);
         let tiling = if stacks { tiling.stacked() } else { tiling };
+        // One op on dense inputs keeps nothing in the cache for another.
+        let ops = self.values.iter().filter(|value| matches!(value.0, Definition::Apply(..)));
+        let is_direct = |view: &View| view.is_contiguous() || view.span().len() == 1;
+        let is_alone = !reduces && ops.count() == 1 && views.iter().all(is_direct);
+        let tiling = if is_alone { tiling.widened(8) } else { tiling };
         let feeds: Vec<_> = views
             .iter()
             .zip(&self.inputs)

@@ -10,7 +10,7 @@ pub type Run<const N: usize> = fn([&[u8]; N], &mut [u8]);
 #[inline(always)]
 pub fn map<A: Plain, B: Plain>([x]: [&[u8]; 1], out: &mut [u8], function: impl Fn(A) -> B) {
     let (x, out): (&[A], &mut [B]) = (cast_slice(x), cast_slice_mut(out));
-    vectorized!(widest if size_of::<A>() >= 4 && size_of::<A>() == size_of::<B>(), for (dst, &value) in out.iter_mut().zip(x) {
+    vectorized!(widest if matches!([size_of::<A>(), size_of::<B>()], [2 | 4, 4] | [4, 2] | [8, 8] | [16, 16]), for (dst, &value) in out.iter_mut().zip(x) {
         *dst = function(value);
     })
 }

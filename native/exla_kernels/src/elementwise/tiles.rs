@@ -84,6 +84,12 @@ impl Tiling {
         Self { rows, length, height, width, pieces: length.div_ceil(width) }
     }
 
+    /// Cuts long rows into pieces of `factor` tiles, which spares the work of going from one to the next.
+    pub fn widened(self, factor: usize) -> Self {
+        let width = if self.pieces > 1 { (factor * TILE).min(self.length) } else { self.width };
+        Self { width, pieces: self.length.div_ceil(width), ..self }
+    }
+
     /// Puts long rows together too. That pays if nothing has to be broadcast along them.
     pub fn stacked(self) -> Self {
         let fitting =
@@ -412,4 +418,18 @@ impl Kernel for Chain {
         let reduces = self.instructions.iter().any(|each| matches!(each.action, Action::Reduce(_)));
         if reduces { "chain with reductions" } else { "chain" }.into()
     }
+}
+
+#[test]
+fn only_a_lone_op_has_wide_tiles() {
+    use exla_graph::{ElementType::F32, Op, TensorType, Unary};
+    let ty = TensorType::new(F32, [1 << 20]).unwrap();
+    let width = |count: usize| {
+        let mut chain = super::chain::ChainBuilder::new(ty.dims());
+        let x = chain.input(&Strided::dense(&ty));
+        let y = (0..count).fold(x, |x, _| chain.op(&Op::Unary(Unary::Negate), &[x], &ty));
+        chain.output(y);
+        chain.build().tiling.width
+    };
+    assert_eq!([width(1), width(2)], [8 * TILE, TILE]);
 }

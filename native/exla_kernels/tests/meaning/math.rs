@@ -1,5 +1,5 @@
 use exla_graph::ElementType::{BF16, F8E4M3FN, F16, F32, F64, S32, U8, U16};
-use exla_graph::{Binary, Op, Unary};
+use exla_graph::{Binary, Epsilon, Op, Unary};
 
 use crate::support::{Tensor, apply, apply_as};
 
@@ -160,4 +160,18 @@ fn a_float_saturates_into_an_integer() {
     let x = Tensor::new(F32, &[40_000], argument);
     let expected: Vec<_> = x.values().iter().map(|&value| f64::from(value as i32)).collect();
     assert!(apply_as(&Op::Convert, &[&x], Some(S32)).values() == expected);
+}
+
+#[test]
+fn many_short_transforms_agree_with_each_alone() {
+    let (rows, length) = (100, 16);
+    let x = Tensor::small(F32, &[rows, length], 0);
+    for inverse in [false, true] {
+        let op = Op::Fft { inverse, axis: 1, length, epsilon: Epsilon::new(0.0) };
+        let parts = |x: &Tensor| bytemuck::cast_slice::<_, f32>(&apply(&op, &[x]).data).to_vec();
+        for (row, together) in x.values().chunks(length).zip(parts(&x).chunks(2 * length)) {
+            let alone = parts(&Tensor::new(F32, &[1, length], |i| row[i]));
+            assert!(alone.iter().zip(together).all(|(a, b)| (a - b).abs() < 1e-5));
+        }
+    }
 }

@@ -4,6 +4,7 @@
 use std::ffi::OsString;
 use std::ffi::c_void;
 use std::sync::Once;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// Keeps this library mapped for good, and has an orderly exit remove our segments.
 pub fn prepare() {
@@ -46,17 +47,40 @@ pub fn trim_memory() {
     }
 }
 
+/// Runs `body`, and returns to the system what it has freed. [`trim_memory`] alone would leave the end
+/// of each thread's arena, which only `free` gives back, and only past a threshold.
+pub fn with_trimming<T>(body: impl FnOnce() -> T) -> T {
+    set_trim_threshold(128 << 10);
+    let value = body();
+    set_trim_threshold(TRIM_THRESHOLD);
+    trim_memory();
+    value
+}
+
+const TRIM_THRESHOLD: i32 = 64 << 20;
+/// Whether `malloc`'s thresholds are ours to set.
+static TUNES_MALLOC: AtomicBool = AtomicBool::new(false);
+
+fn set_trim_threshold(_bytes: i32) {
+    if TUNES_MALLOC.load(Relaxed) {
+        #[cfg(target_env = "gnu")]
+        // SAFETY: this only tunes the allocator.
+        unsafe {
+            libc::mallopt(libc::M_TRIM_THRESHOLD, _bytes)
+        };
+    }
+}
+
 /// XLA and faer take results and scratch space from `malloc`. By itself, glibc learns to reuse such
 /// blocks, but the BEAM turns that off, so each would be mapped and faulted in afresh. These are the
 /// values that glibc would reach.
 pub fn keep_freed_memory() {
     #[cfg(target_env = "gnu")]
     if !is_malloc_tuned(std::env::vars_os()) {
-        // SAFETY: these only tune the allocator.
-        unsafe {
-            libc::mallopt(libc::M_MMAP_THRESHOLD, 32 << 20);
-            libc::mallopt(libc::M_TRIM_THRESHOLD, 64 << 20);
-        }
+        TUNES_MALLOC.store(true, Relaxed);
+        set_trim_threshold(TRIM_THRESHOLD);
+        // SAFETY: this only tunes the allocator.
+        unsafe { libc::mallopt(libc::M_MMAP_THRESHOLD, 32 << 20) };
     }
 }
 

@@ -4,12 +4,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use exla_graph::rewrite::Log;
-use exla_graph::{Encoding, Target, TensorType};
+use exla_graph::{Encoding, Module, Target, TensorType};
 use exla_kernels::thread_count;
 
 use super::callback::Run;
 use super::disk_cache::{self, Location, Outcome};
 use super::engine::{Choice, Engine};
+use super::kept_graph::KeptGraph;
 use super::native::NativeProgram;
 use super::source::{Aliasing, Form, Source};
 use super::variants::{Encodings, Specialized, Variants, in_callers_terms};
@@ -18,7 +19,7 @@ use crate::admission::Line;
 use crate::device::{Client, Place};
 use crate::error::{Error, Result, refuse};
 use crate::memory::Tensor;
-use crate::os::process::trim_memory;
+use crate::os::process::with_trimming;
 use crate::sharing::state;
 
 enum Code {
@@ -69,9 +70,9 @@ impl Program {
         let (true, Form::Graph { graph, .. }) =
             (encodings.iter().any(Option::is_some) && source.accepts(encodings), &source.form)
         else {
-            let built = Self::cached(client, source.clone(), engine, cache.as_ref());
-            trim_after_building(&source);
-            return built;
+            return tidily(&source, || {
+                Self::cached(client, source.clone(), engine, cache.as_ref())
+            });
         };
         let results = {
             let module = graph.get();
@@ -306,15 +307,19 @@ impl Variant {
         encodings: &[Option<Encoding>],
         cache: Option<&Location>,
     ) -> Result<(Self, Outcome)> {
-        let Specialized { source: own, passed_on, log } = source.specialize(encodings)?;
-        let (mut program, outcome) =
-            Program::cached(client, own.into(), Some(choice.engine), cache)?;
-        program.log.absorb(log);
-        if let Form::Graph { graph, .. } = &program.source.form {
-            graph.shrink();
-        }
-        trim_after_building(source);
-        Ok((Self { program, passed_on }, outcome))
+        tidily(source, || {
+            let Specialized { source: own, passed_on, log } = source.specialize(encodings)?;
+            let (mut program, outcome) =
+                Program::cached(client, own.into(), Some(choice.engine), cache)?;
+            program.log.absorb(log);
+            // A variant is never dumped, and a plan does not look at its graph again.
+            if let (Code::Native(_), Some(Source { form: Form::Graph { graph, .. }, .. })) =
+                (&program.code, Arc::get_mut(&mut program.source))
+            {
+                *graph = KeptGraph::new(Module::default());
+            }
+            Ok((Self { program, passed_on }, outcome))
+        })
     }
 
     fn run(
@@ -340,12 +345,14 @@ impl Variant {
     }
 }
 
-/// Building a large program frees megabytes, which `malloc` would keep.
-fn trim_after_building(source: &Source) {
-    if let Form::Graph { graph, .. } = &source.form
-        && graph.is_large()
-    {
-        graph.shrink();
-        trim_memory();
+/// Runs `build`, and then gives back the megabytes that a large graph and its planning have taken.
+fn tidily<T>(source: &Source, build: impl FnOnce() -> T) -> T {
+    match &source.form {
+        Form::Graph { graph, .. } if graph.is_large() => with_trimming(|| {
+            let built = build();
+            graph.shrink();
+            built
+        }),
+        _ => build(),
     }
 }
