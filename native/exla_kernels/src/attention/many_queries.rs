@@ -111,10 +111,14 @@ for_each_isa! {
         let (lanes, pitch, count) = (lanes::<f32, I>(), pitch(width), rows.len());
         // The last query stands in for any that are missing, and their results are dropped.
         let (mut queries, mut indices) = ([[0; 3]; MOST_ROWS], [0; MOST_ROWS]);
+        for lane in 0..count.next_multiple_of(lanes) {
+            queries[lane] = shape.query(head, rows.start + lane.min(count - 1));
+            indices[lane] = masks.index(queries[lane]);
+            problem.query.prefetch(isa, queries[lane]);
+        }
         for tile in tiles(count, lanes) {
             for lane in tile.clone() {
-                let query @ [batch, query_head, at] = shape.query(head, rows.start + lane.min(count - 1));
-                (queries[lane], indices[lane]) = (query, masks.index(query));
+                let [batch, query_head, at] = queries[lane];
                 problem.query.read([batch, query_head], at..at + 1, 0..depth, (memory.line, 0));
                 let column = memory.queries[tile.start * depth + lane - tile.start..].iter_mut();
                 column.step_by(tile.len()).zip(&memory.line[..depth]).for_each(|(dst, &x)| *dst = x);
@@ -124,6 +128,7 @@ for_each_isa! {
             totals.fill(0.0);
         }
         memory.sums.fill(0.0);
+        queries[..count].iter().for_each(|&query| problem.prefetch_result(isa, query));
 
         for block in 0..shape.keys.div_ceil(BLOCK) {
             let (state, keys) = masks.block(&indices[..count], block);

@@ -2,13 +2,16 @@
 
 use bytemuck::cast_slice;
 use exla_graph::ElementType::{self, F32};
+use rten_simd::Isa;
 
 use super::masks::{BLOCK, Masks};
 use super::rows::Tensor;
 use super::softmax::converter;
 use crate::Result;
+use crate::context::block::prefault;
 use crate::context::threads::{Shared, for_ranges};
 use crate::context::workspace::{Workspace, with_workspace};
+use crate::simd::prefetch_far;
 
 #[derive(Clone, Copy)]
 pub struct Shape {
@@ -60,17 +63,29 @@ pub struct Problem<'a> {
 }
 
 impl Problem<'_> {
+    /// Where the result of a query goes, and its bytes.
+    #[inline(always)]
+    fn result(&self, [batch, head, position]: [usize; 3]) -> (*mut u8, usize) {
+        let Shape { key_heads, group, queries, width, .. } = self.shape;
+        let row = (batch * queries + position) * key_heads * group + head;
+        let size = width * self.query.element.bits() / 8;
+        (self.out.at((row * size) as isize), size)
+    }
+
+    #[inline(always)]
+    pub fn prefetch_result<I: Isa>(&self, isa: I, query: [usize; 3]) {
+        let (first, size) = self.result(query);
+        (0..size).step_by(64).for_each(|at| prefetch_far(isa, first.wrapping_add(at)));
+    }
+
     /// # Safety
     /// The query must exist, and no other thread may be writing its result.
     #[inline]
-    pub unsafe fn write(&self, [batch, head, position]: [usize; 3], result: &[f32]) {
-        let (Shape { key_heads, group, queries, width, .. }, element) =
-            (self.shape, self.query.element);
-        let (row, size) =
-            ((batch * queries + position) * key_heads * group + head, width * element.bits() / 8);
+    pub unsafe fn write(&self, query: [usize; 3], result: &[f32]) {
+        let ((first, size), width, element) =
+            (self.result(query), self.shape.width, self.query.element);
         // SAFETY: the caller's promise.
-        let out =
-            unsafe { std::slice::from_raw_parts_mut(self.out.at((row * size) as isize), size) };
+        let out = unsafe { std::slice::from_raw_parts_mut(first, size) };
         match element {
             F32 => out.copy_from_slice(cast_slice(&result[..width])),
             _ => converter(F32, element)([cast_slice(&result[..width])], out),
@@ -84,6 +99,7 @@ impl Problem<'_> {
         if !masks.any_swamped() {
             return Ok(());
         }
+        prefault(self.value.bytes);
         let size = Workspace::size_of::<f32>(BLOCK * width) + 2 * Workspace::size_of::<f32>(width);
         for_ranges(shape.heads(), keys * width, &|heads| {
             with_workspace(size, |mut space| {

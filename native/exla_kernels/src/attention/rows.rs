@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use exla_graph::ElementType::{self, BF16, F16};
+use rten_simd::Isa;
 
 use crate::kernel::Strided;
 use crate::matmul::{Bf16, Half, Same, Source};
@@ -14,7 +15,7 @@ pub const WIDEST: usize = 16;
 /// A float tensor with the axes batch, head, row and column.
 #[derive(Clone, Copy)]
 pub struct Tensor<'a> {
-    bytes: &'a [u8],
+    pub bytes: &'a [u8],
     pub element: ElementType,
     offset: isize,
     pub axes: [(usize, isize); 4],
@@ -26,6 +27,20 @@ impl<'a> Tensor<'a> {
     pub unsafe fn new(Strided { element, view }: &Strided, bytes: &'a [u8]) -> Self {
         let axes = view.axes[..].try_into().expect("it has four axes");
         Self { bytes, element: *element, offset: view.offset, axes }
+    }
+
+    /// Asks for a row early. Heads are interleaved, and the processor does not foresee the jumps.
+    #[inline(always)]
+    pub fn prefetch<I: Isa>(&self, isa: I, row: [usize; 3]) {
+        let start = row
+            .into_iter()
+            .zip(self.axes)
+            .fold(self.offset, |sum, (at, axis)| sum + at as isize * axis.1);
+        let width = self.element.bits() / 8;
+        let first = self.bytes.as_ptr().wrapping_offset(start * width as isize);
+        (0..self.axes[3].0 * width)
+            .step_by(64)
+            .for_each(|at| prefetch(isa, first.wrapping_add(at)));
     }
 
     /// Widens some columns of some rows of one head. The rows go `pitch` apart in `out`.
@@ -80,8 +95,11 @@ for_each_isa! {
         for row in 0..count {
             let (first, out) = (start + row as isize * step, out.add(row * pitch));
             if count > 1 {
-                for at in (0..whole as isize).step_by(512 / S::BITS) {
-                    prefetch(isa, S::address(base, first + AHEAD * step + at));
+                // The first row asks for all of those up to its own turn's.
+                for ahead in if row == 0 { 1 } else { AHEAD }..=AHEAD {
+                    for at in (0..whole as isize).step_by(512 / S::BITS) {
+                        prefetch(isa, S::address(base, first + ahead * step + at));
+                    }
                 }
             }
             for at in (0..whole).step_by(lanes) {

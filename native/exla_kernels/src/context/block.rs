@@ -259,3 +259,34 @@ pub fn release_cached_blocks() {
     evicted.into_iter().for_each(Region::free);
     drop(UNMAPPING.lock());
 }
+
+/// Maps the pages of memory that is about to be read whole, and may be [untouched](Block::untouched).
+/// That is many times faster than a fault for each. Says whether the system could.
+pub fn prefault(bytes: &[u8]) -> bool {
+    #[cfg(target_os = "linux")]
+    if bytes.len() >= MAPPED_FROM {
+        // SAFETY: the advice only reads pages that the slice is in.
+        unsafe {
+            let before = bytes.as_ptr().addr() % libc::sysconf(libc::_SC_PAGESIZE) as usize;
+            let first = bytes.as_ptr().wrapping_sub(before).cast_mut().cast();
+            return libc::madvise(first, before + bytes.len(), libc::MADV_POPULATE_READ) == 0;
+        }
+    }
+    let _ = bytes;
+    false
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn prefaulting_maps_untouched_pages() {
+    let block = Block::untouched(1 << 20).unwrap();
+    let is_mapped = || {
+        let mut state = 0;
+        // SAFETY: it asks about the block's first page, and has room for the answer.
+        assert_eq!(unsafe { libc::mincore(block.as_ptr().cast(), 1, &raw mut state) }, 0);
+        state & 1 == 1
+    };
+    assert!(!is_mapped());
+    // Linux can since 5.14.
+    assert_eq!(prefault(&block[100..]), is_mapped());
+}

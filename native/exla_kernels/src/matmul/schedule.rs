@@ -111,12 +111,16 @@ fn thin_lines(shape: &Contraction) -> Option<Lines> {
         strides(group, |axis| axis.right).pop().filter(|axis| axis.1 == 1).map_or(0, |axis| axis.0)
     };
     let rows = size(&shape.rows);
+    // If the result is stored along the rows, the packed kernel reads the matrix where it lies too.
+    let is_turned = shape.rows.last().is_some_and(|axis| axis.out == 1);
+    let most = if is_turned { 3 * thin::ROWS } else { 5 * thin::MOST_ROWS };
     match (rows <= thin::ROWS, run(&shape.columns), run(&shape.depth)) {
         (true, columns, depth) if columns > depth => Some(Lines::Rows),
         (true, _, depth) => (depth > 0).then_some(Lines::Columns),
         // A few more rows take turns at a part of the matrix.
-        (false, _, depth) => (rows <= 5 * thin::MOST_ROWS && depth >= 128 && is_large(shape))
-            .then_some(Lines::Columns),
+        (false, _, depth) => {
+            (rows <= most && depth >= 128 && is_large(shape)).then_some(Lines::Columns)
+        }
     }
 }
 

@@ -1,6 +1,8 @@
 //! Sliding windows. Once the tensor is padded, each element of the window is a strided view with the
 //! result's dimensions, and the views are combined a row at a time.
 
+use std::hint::select_unpredictable;
+
 use bytemuck::{bytes_of, bytes_of_mut, cast_slice, cast_slice_mut};
 use exla_graph::ElementType::{self, F32, F64, U8};
 use exla_graph::{Extreme, Padding, Reducer, TensorType, Window};
@@ -246,29 +248,35 @@ fn choose<T: Number>(
     chosen: &mut [isize],
     stays: impl Fn(T, T) -> bool + Sync,
 ) {
+    const GROUP: usize = 64;
+    const NO_TAP: u32 = u32::MAX;
     let taps: &[isize] = cast_slice(&windows.taps);
-    windows.for_runs(chosen, |start, stride, run| {
-        let count = run.len();
-        let (mut best, mut spare, mut flags) = ([T::ZERO; RUN], [T::ZERO; RUN], [1u8; RUN]);
-        run.fill(-1);
-        vectorized!(for &offset in taps {
-            let values = tap(x, start + offset, stride, &mut spare[..count]);
-            let flags = match real {
-                Some(real) => tap(real, start + offset, stride, &mut flags[..count]),
-                None => &flags[..count],
-            };
-            for (((at, best), &value), &flag) in
-                run.iter_mut().zip(&mut best).zip(values).zip(flags)
-            {
-                let kept = stays(*best, value) | (best.is_unordered() & !value.is_unordered());
-                let takes = (flag != 0) & ((*at < 0) | !kept);
-                (*at, *best) = if takes { (offset, value) } else { (*at, *best) };
+    windows.for_runs(chosen, |mut start, stride, run| {
+        let (mut spare, mut flags) = ([T::ZERO; GROUP], [1u8; GROUP]);
+        vectorized!(for group in run.chunks_mut(GROUP) {
+            // Each tap reads one state and writes the other, as in `extreme`, to avoid masked stores.
+            let mut states = [([T::ZERO; GROUP], [NO_TAP; GROUP]); 2];
+            let ([mut old, mut new], count) = (states.each_mut(), group.len().min(GROUP));
+            for (&offset, number) in taps.iter().zip(0..NO_TAP) {
+                let values = &tap(x, start + offset, stride, &mut spare[..count])[..count];
+                let flags = match real {
+                    Some(real) => &tap(real, start + offset, stride, &mut flags[..count])[..count],
+                    None => &flags[..count],
+                };
+                for i in 0..count {
+                    let (best, at, value) = (old.0[i], old.1[i], values[i]);
+                    let kept = stays(best, value) | (best.is_unordered() & !value.is_unordered());
+                    let takes = (flags[i] != 0) & ((at == NO_TAP) | !kept);
+                    new.0[i] = select_unpredictable(takes, value, best);
+                    new.1[i] = select_unpredictable(takes, number, at);
+                }
+                std::mem::swap(&mut old, &mut new);
             }
-        });
-        run.iter_mut()
-            .zip(0..)
-            .filter(|(at, _)| **at >= 0)
-            .for_each(|(at, i)| *at += start + i * stride);
+            for (at, &number) in group.iter_mut().zip(&old.1) {
+                *at = taps.get(number as usize).map_or(-1, |offset| start + offset);
+                start += stride;
+            }
+        })
     });
 }
 

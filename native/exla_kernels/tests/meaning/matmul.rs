@@ -218,6 +218,15 @@ fn a_small_batch_reads_a_large_matrix_without_packing_it() {
 }
 
 #[test]
+fn a_tall_matrix_is_thin_only_against_very_few_columns() {
+    for (columns, method) in [(12, "thin, by columns"), (13, "packed")] {
+        let [x, y] = [[1000, 256], [256, columns]].map(|dims| Tensor::small(F32, &dims, 0));
+        let name = kernel_name(&dot(&[1], &[0], &[]), [&x, &y]);
+        assert_eq!(name, format!("dot (f32 by f32 in f32, {method})"));
+    }
+}
+
+#[test]
 fn a_depthwise_convolution_goes_by_lanes_in_either_layout() {
     for order in [[0, 1, 2, 3], [0, 3, 1, 2]].map(|order| Dims::from_slice(&order)) {
         let ones = Dims::from_elem(1, 2);
