@@ -58,6 +58,14 @@ defmodule Bench.Remote do
     time(fn -> :ok = Barrier.wait(member) end, count)
   end
 
+  @doc "Publishes multiples of a tensor. Equal ones would be stored once."
+  @spec publish_multiples(Shared.t(), pos_integer) :: Shared.t()
+  def publish_multiples(handle, count) do
+    {part} = Shared.open(handle)
+    parts = for factor <- 1..count, do: Nx.multiply(part, factor)
+    Shared.publish(List.to_tuple(parts), owner: Process.whereis(:shell))
+  end
+
   @spec compute(Shared.t()) :: number
   def compute(handle) do
     :persistent_term.put(:model, Shared.open(handle))
@@ -146,11 +154,9 @@ defmodule Bench.Sharing do
     before = proportional.()
 
     # One of the four publishes, so that every page of the segment is counted among them.
-    publish =
-      "EXLA.Shared.publish(Tuple.duplicate(elem(EXLA.Shared.open(warm_up), 0), 16), owner: Process.whereis(:shell))"
-
-    {handle, _} = Peer.call(hd(peers), Code, :eval_string, [publish, [warm_up: warm_up]])
-    for peer <- peers, do: 16.0 = Peer.call(peer, Bench.Remote, :compute, [handle])
+    handle = Peer.call(hd(peers), Bench.Remote, :publish_multiples, [warm_up, 16])
+    Peer.call(hd(peers), EXLA.Native, :collect_garbage, [])
+    for peer <- peers, do: 136.0 = Peer.call(peer, Bench.Remote, :compute, [handle])
     growth = proportional.() - before
     Enum.each(peers, &Peer.stop/1)
 

@@ -67,7 +67,8 @@ defmodule EXLA.Native do
 
   def recycle(bytes) do
     {:total_heap_size, words} = Process.info(self(), :total_heap_size)
-    if 64 * words <= bytes, do: :erlang.garbage_collect(self(), type: :minor)
+    collects? = 64 * words <= bytes and Process.whereis(collector()) != nil
+    if collects?, do: :erlang.garbage_collect(self(), type: :minor)
     # Destructors run only once this process has yielded.
     :erlang.yield()
     :ok
