@@ -21,7 +21,7 @@ use crate::view::{Axes, place};
 const DEEPEST_PART: usize = 8192;
 /// The same for the kernels that set no sums aside.
 const DEEPEST_WHOLE: usize = 2 * DEEPEST_PART;
-/// Where `bf16` goes in pairs, that is faster than not packing from so many rows on.
+/// From this many rows on, `bf16` is packed in pairs on a processor that is faster so.
 const PAIRS_FROM: usize = 33;
 /// The most partial sums to set aside, where there is a choice.
 const MOST_PARTIAL_SUMS: usize = 4 << 20;

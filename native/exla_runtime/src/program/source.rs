@@ -44,7 +44,6 @@ impl Stage {
     }
 }
 
-#[expect(clippy::large_enum_variant, reason = "a source is made once, and lives behind an `Arc`")]
 pub(super) enum Form {
     Graph { graph: KeptGraph, options: Options, disabled_rules: Vec<String> },
     Text(String),

@@ -45,7 +45,14 @@ defmodule EXLA.Test.Programs.Generator do
     {program, _} =
       block([], fn [] ->
         x = input(style().type, {m, k})
-        op(:dot, [x, input(one_of([x.type, {:s, 8}]), shape)], contract_axes: {[1], [axis]})
+        y = op(:dot, [x, input(one_of([x.type, {:s, 8}]), shape)], contract_axes: {[1], [axis]})
+
+        # So many rows are scattered by several threads.
+        if chance?(20) do
+          rows = input({:s, 32}, {600, 1}, for(_ <- 1..53, do: between(0, m - 1)))
+          op(:indexed_add, [y, rows, input(y.type, {600, n})], axes: [0])
+        end
+
         grow(between(1, 6))
         unused()
       end)
