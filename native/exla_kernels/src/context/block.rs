@@ -261,32 +261,32 @@ pub fn release_cached_blocks() {
 }
 
 /// Maps the pages of memory that is about to be read whole, and may be [untouched](Block::untouched).
-/// That is many times faster than a fault for each. Says whether the system could.
-pub fn prefault(bytes: &[u8]) -> bool {
-    #[cfg(target_os = "linux")]
+/// That is faster than a fault for each.
+pub fn prefault(bytes: &[u8]) {
     if bytes.len() >= MAPPED_FROM {
+        #[cfg(target_os = "linux")]
         // SAFETY: the advice only reads pages that the slice is in.
         unsafe {
             let before = bytes.as_ptr().addr() % libc::sysconf(libc::_SC_PAGESIZE) as usize;
             let first = bytes.as_ptr().wrapping_sub(before).cast_mut().cast();
-            return libc::madvise(first, before + bytes.len(), libc::MADV_POPULATE_READ) == 0;
+            libc::madvise(first, before + bytes.len(), libc::MADV_POPULATE_READ);
         }
     }
-    let _ = bytes;
-    false
 }
 
 #[cfg(target_os = "linux")]
 #[test]
-fn prefaulting_maps_untouched_pages() {
-    let block = Block::untouched(1 << 20).unwrap();
-    let is_mapped = || {
+fn prefaulting_maps_untouched_pages_wherever_the_system_can() {
+    let [block, control] = [(); 2].map(|()| Block::untouched(1 << 20).unwrap());
+    let is_mapped = |block: &Block| {
         let mut state = 0;
         // SAFETY: it asks about the block's first page, and has room for the answer.
         assert_eq!(unsafe { libc::mincore(block.as_ptr().cast(), 1, &raw mut state) }, 0);
         state & 1 == 1
     };
-    assert!(!is_mapped());
-    // Linux can since 5.14.
-    assert_eq!(prefault(&block[100..]), is_mapped());
+    assert!(!is_mapped(&block));
+    prefault(&block[100..]);
+    // SAFETY: the advice stays within the block. QEMU ignores it, and so does Linux before 5.14.
+    unsafe { libc::madvise(control.as_ptr().cast(), control.len(), libc::MADV_POPULATE_READ) };
+    assert_eq!(is_mapped(&block), is_mapped(&control));
 }
