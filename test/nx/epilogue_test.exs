@@ -23,6 +23,16 @@ defmodule EXLA.EpilogueTest do
              1
   end
 
+  test "so does one whose weights are streamed, or stored by columns" do
+    arguments = [numbers({70, 300}, 0), numbers({300, 300}, 1), numbers({300}, 2)]
+
+    for {axis, kernel} <- [{0, "streamed, and 3 ops"}, {1, "transposed, and 3 ops"}] do
+      layer = &(&1 |> Nx.dot([1], &2, [axis]) |> Nx.add(&3) |> Nx.add(&1) |> Nx.max(0))
+      assert check(layer, arguments) == 1
+      assert hd(EXLA.profile(layer, arguments, engine: :native).steps).name =~ kernel
+    end
+  end
+
   test "a convolution takes a batch norm, in either layout" do
     last = [input_permutation: [0, 3, 1, 2], output_permutation: [0, 3, 1, 2]]
 

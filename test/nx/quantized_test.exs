@@ -265,6 +265,29 @@ defmodule EXLA.QuantizedTest do
   end
 
   describe "a program" do
+    test "whose large graph is kept serialized still takes other formats, and is dumped" do
+      {x, weight} = {normal({2, 32}), normal({32, 8}, 1)}
+
+      shifted = fn x, w ->
+        Enum.reduce(1..1500, Nx.dot(x, w), &Nx.negate(Nx.add(&2, &1 / 1500)))
+      end
+
+      program = EXLA.compile(shifted, [x, weight], engine: :native)
+
+      for format <- [:q8_0, :q4_0], stored = blocks(weight, format, 0) do
+        assert error(program.(x, stored), shifted.(x, dense(stored))) < 0.02
+      end
+
+      graph =
+        EXLA.Graph.build([x.data.buffer.typespec], fn x ->
+          Enum.reduce(1..2500, x, fn _, y -> EXLA.Graph.op(:reverse, [y]) end)
+        end)
+
+      dump = EXLA.Executable.dump(EXLA.Executable.compile(graph, engine: :native))
+      [result] = EXLA.Executable.run(EXLA.Executable.load(dump), [x.data.buffer])
+      assert EXLA.DeviceBuffer.read(result) == Nx.to_binary(x)
+    end
+
     defn decode(table, kernel, ids) do
       {state, _} =
         while {state = Nx.take(table, ids), {table, kernel, i = 0}}, i < 3 do
