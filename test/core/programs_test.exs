@@ -64,18 +64,23 @@ defmodule EXLA.ProgramsTest do
     assert [:top_k, :branch, :while] -- made == []
   end
 
-  test "random programs around a large layer give their op-by-op results, on each of its kernels" do
-    {first, options} = {setting("EXLA_TEST_SEED", 1), [client: :host, engine: :native]}
+  for {generator, count, kernels} <- [
+        {:around_a_layer, 40, ["streamed", "transposed", "thin, by columns"]},
+        {:around_a_convolution, 20, ["Winograd"]},
+        {:around_short_rows, 20, ["inner", "sort"]}
+      ] do
+    test "random programs #{String.replace("#{generator}", "_", " ")} give their op-by-op results" do
+      {first, options} = {setting("EXLA_TEST_SEED", 1), [client: :host, engine: :native]}
 
-    steps =
-      Enum.flat_map(first..(first + rounds(40, 2000)), fn seed ->
-        program = Generator.around_a_layer(seed)
-        assert {seed, Check.verdicts([program], options)} == {seed, [:ok]}
-        EXLA.Executable.listing(EXLA.Executable.compile(Program.to_graph([program]), options))
-      end)
+      steps =
+        Enum.flat_map(first..(first + rounds(unquote(count), 2000)), fn seed ->
+          program = Generator.unquote(generator)(seed)
+          assert {seed, Check.verdicts([program], options)} == {seed, [:ok]}
+          EXLA.Executable.listing(EXLA.Executable.compile(Program.to_graph([program]), options))
+        end)
 
-    for kernel <- ["streamed", "transposed", "thin, by columns"],
-        do: assert(Enum.any?(steps, &(&1 =~ kernel)), kernel)
+      for kernel <- unquote(kernels), do: assert(Enum.any?(steps, &(&1 =~ kernel)), kernel)
+    end
   end
 
   describe "the generator" do

@@ -117,6 +117,30 @@ defmodule EXLA.AttentionTest do
     end
   end
 
+  test "a query with every key masked averages a fresh cache without reading its zeros" do
+    [query, key, value] = for phase <- 0..2, do: numbers({1, 12, 2, 16}, :f32, phase)
+    heads = &Nx.transpose(&1, axes: [0, 2, 1, 3])
+
+    prompt = fn query, key, value, padding, start ->
+      cached = &heads.(Nx.put_slice(Nx.broadcast(0.0, {1, 4000, 2, 16}), [0, start, 0, 0], &1))
+      places = Nx.subtract(Nx.iota({1, 4000}), start)
+      seen = Nx.logical_and(Nx.less_equal(places, Nx.iota({12, 1})), Nx.greater(places, padding))
+      bias = Nx.select(seen, 0.0, Nx.Constants.min_finite(:f32))
+      attend(heads.(query), cached.(key), cached.(value), &softmax(Nx.add(&1, bias)))
+    end
+
+    expected = prompt.(query, key, value, 2, 70)
+
+    for {fun, start, name} <- [
+          {&prompt.(&1, &2, &3, &4, 70), [], "attention (f32, many queries, 82 values)"},
+          {prompt, [70], "attention (f32, many queries)"}
+        ] do
+      profile = EXLA.profile(fun, [query, key, value, 2 | start], engine: :native)
+      assert name in Enum.map(profile.steps, & &1.name)
+      assert Nx.to_number(Nx.all_close(profile.result, expected, atol: 1.0e-6)) == 1
+    end
+  end
+
   test "a large cache is not touched before it is written, and is zeros there" do
     fill = &Nx.put_slice(Nx.broadcast(0.0, {&3, 64}), [&2, 0], &1)
 

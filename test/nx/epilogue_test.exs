@@ -51,6 +51,18 @@ defmodule EXLA.EpilogueTest do
     end
   end
 
+  test "so does Winograd's convolution, and the direct one that an infinity falls back on" do
+    last = [input_permutation: [0, 3, 1, 2], output_permutation: [0, 3, 1, 2], padding: :same]
+    block = &(&1 |> Nx.conv(&2, last) |> Nx.add(&3) |> Nx.add(&1) |> Nx.max(0))
+    [x | others] = Enum.with_index([{2, 9, 11, 80}, {80, 80, 3, 3}, {80}], &numbers/2)
+
+    for x <- [x, Nx.indexed_put(x, t([1, 4, 4, 7]), t(:infinity))] do
+      assert check(block, [x | others]) == 1
+      [%{name: name}] = EXLA.profile(block, [x | others], engine: :native).steps
+      assert name == "conv (Winograd, and 3 ops)"
+    end
+  end
+
   test "of two products that are added, one takes the other" do
     both = fn x, w, v -> Nx.add(Nx.multiply(Nx.dot(x, w), 2), Nx.subtract(Nx.dot(x, v), 1)) end
     assert check(both, Enum.with_index([{70, 9}, {9, 70}, {9, 70}], &numbers/2)) == 2

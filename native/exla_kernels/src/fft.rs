@@ -57,14 +57,20 @@ pub fn run(
             let fft = plan(&PLANS, length, direction);
             let cost = 4 * (length.ilog2() as usize + 1);
             let outcome = Mutex::new(Ok(()));
+            let is_ready = lies_ready && x.ty.element() == element;
+            let spare = if is_ready { fft.get_immutable_scratch_len() } else { fft.get_inplace_scratch_len() };
             for_chunks(rows.values::<Complex<T>>(), length, cost, |start, chunk| {
-                let mut scratch = vec![Complex::default(); fft.get_inplace_scratch_len()];
+                let mut scratch = vec![Complex::default(); spare];
                 let step = PIECE.next_multiple_of(length);
                 for (piece, first) in chunk.chunks_mut(step).zip((start..).step_by(step)) {
-                    if lies_ready && let Err(error) = convert_part(x, first, element, cast_slice_mut(piece)) {
-                        return *outcome.lock() = Err(error);
+                    if is_ready {
+                        fft.process_immutable_with_scratch(&x.values()[first..][..piece.len()], piece, &mut scratch);
+                    } else {
+                        if lies_ready && let Err(error) = convert_part(x, first, element, cast_slice_mut(piece)) {
+                            return *outcome.lock() = Err(error);
+                        }
+                        fft.process_with_scratch(piece, &mut scratch);
                     }
-                    fft.process_with_scratch(piece, &mut scratch);
                     let (scale, least) = (length as T, epsilon as T);
                     let parts = cast_slice_mut::<_, T>(piece);
                     if inverse {
@@ -72,7 +78,7 @@ pub fn run(
                     }
                     // With a zero that the optimizer can see, the loop would use slow masked stores.
                     let zero: T = std::hint::black_box(0.0);
-                    vectorized!(for part in parts {
+                    vectorized!(widest if true, for part in parts {
                         *part = if part.abs() <= least { zero } else { *part + -zero };
                     });
                 }

@@ -36,8 +36,9 @@ mod work;
 
 pub use attention::Attention;
 pub use checks::check_values;
+pub use context::affinity::unbind_thread;
 pub use context::block::{ALIGNMENT, Block, check_room, release_cached_blocks};
-pub use context::cores::{set_thread_count, share_core, thread_count, unbind_thread};
+pub use context::cores::{set_thread_count, share_core, thread_count};
 pub use context::room::{
     Reservation, count_memory, has_headroom, limit_memory, memory_in_use, memory_limit, with_meter,
 };

@@ -103,7 +103,7 @@ pub fn dispatch_widest<T>(body: impl FnOnce() -> T) -> T {
             self.0()
         }
     }
-    rten_simd::SimdOp::dispatch(Body(body))
+    crate::simd::dispatch(Body(body))
 }
 
 pub trait Plain: bytemuck::Pod + Send + Sync {}

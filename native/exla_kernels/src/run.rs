@@ -8,14 +8,13 @@ use crate::context::threads::copy_bytes;
 use crate::elementwise::convert::convert;
 use crate::elementwise::single;
 use crate::kernel::{Kernel, Strided};
-use crate::matmul::{Contraction, Matmul};
 use crate::movement::update::{PutSlice, scatter};
 use crate::movement::{indexing, shape};
 use crate::quantized::{QuantizedMatmul, dequantize};
 use crate::reduce::{axes, extreme, scan, window};
 use crate::tensor::{Input, Output};
 use crate::view::View;
-use crate::{fft, linalg, nn, sort};
+use crate::{fft, linalg, matmul, nn, sort};
 
 /// Runs an op whose types have been inferred. The data must be aligned for its type.
 #[inline]
@@ -71,12 +70,8 @@ fn run_other(op: &Op, inputs: &[Input<'_>], outputs: &mut [Output<'_>]) -> Resul
         Op::Sort { axis, descending } => sort::run(x(), *axis, *descending, Some(out), None),
         Op::Argsort { axis, descending } => sort::run(x(), *axis, *descending, None, Some(out)),
         Op::TopK { .. } => sort::run(x(), out.ty.rank() - 1, true, Some(out), others.first_mut()),
-        Op::Dot(dot) => {
-            let [left, right] = [0, 1].map(|i| Strided::dense(inputs[i].ty));
-            let shape = Contraction::of_dot(dot, &left.view, &right.view);
-            let matmul = Matmul::new(shape, [left.element, right.element], out.ty.element());
-            matmul.run(&[x().bytes, inputs[1].bytes], &mut [out.bytes])
-        }
+        Op::Dot(dot) => matmul::of_dense(dot, [x().ty, inputs[1].ty, out.ty])
+            .run(&[x().bytes, inputs[1].bytes], &mut [out.bytes]),
         Op::Conv(conv) => {
             let x = x().to(x().ty.element().unpacked())?;
             let [input, kernel] = [x.input().ty, inputs[1].ty].map(Strided::dense);

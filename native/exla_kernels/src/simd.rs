@@ -2,8 +2,8 @@
 
 use std::mem::MaybeUninit;
 
-use rten_simd::Isa;
 use rten_simd::ops::{BitOps, NumOps};
+use rten_simd::{Isa, SimdOp};
 
 /// A register. `rten-simd` has no 64-bit lanes, so its `f32` vector holds the bits of any type.
 pub type Vector<I> = <I as Isa>::F32;
@@ -136,12 +136,55 @@ pub fn prefetch_far<T, I: Isa>(isa: I, address: *const T) {
     prefetch(isa, address);
 }
 
-/// Defines an unsafe function whose body is compiled for each instruction set, and has it as `$I`.
+/// Like [`SimdOp::dispatch`], which examines the processor anew for each call. A small tile takes no longer.
+#[inline(always)]
+pub fn dispatch<Op: SimdOp>(op: Op) -> Op::Output {
+    #[cfg(target_arch = "x86_64")]
+    {
+        use std::sync::LazyLock;
+
+        use rten_simd::isa::{Avx2Isa, Avx512Isa, GenericIsa};
+
+        static BEST: LazyLock<(Option<Avx512Isa>, Option<Avx2Isa>)> =
+            LazyLock::new(|| (Avx512Isa::new(), Avx2Isa::new()));
+
+        #[target_feature(enable = "avx512f,avx512vl,avx512bw,avx512dq,f16c")]
+        fn avx512<Op: SimdOp>(isa: Avx512Isa, op: Op) -> Op::Output {
+            op.eval(isa)
+        }
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn avx2<Op: SimdOp>(isa: Avx2Isa, op: Op) -> Op::Output {
+            op.eval(isa)
+        }
+        #[inline(never)]
+        fn baseline<Op: SimdOp>(op: Op) -> Op::Output {
+            op.eval(GenericIsa::new())
+        }
+        // SAFETY: an instruction set's value exists only where the processor has those features.
+        unsafe {
+            match *BEST {
+                (Some(isa), _) => avx512(isa, op),
+                (_, Some(isa)) => avx2(isa, op),
+                _ => baseline(op),
+            }
+        }
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    op.dispatch()
+}
+
+/// Defines a function whose body is compiled for each instruction set, and has it as `$I`.
 macro_rules! for_each_isa {
-    ($(#[$doc:meta])* $visibility:vis unsafe fn $name:ident<$($T:ident: $Bound:path),* $(; const $N:ident)?>
+    ($(#[$doc:meta])* $visibility:vis unsafe fn $($rest:tt)*) => {
+        for_each_isa!(@define [unsafe] $(#[$doc])* $visibility fn $($rest)*);
+    };
+    ($(#[$doc:meta])* $visibility:vis fn $($rest:tt)*) => {
+        for_each_isa!(@define [] $(#[$doc])* $visibility fn $($rest)*);
+    };
+    (@define [$($unsafe:tt)?] $(#[$doc:meta])* $visibility:vis fn $name:ident<$($T:ident: $Bound:path),* $(; const $N:ident)?>
      ($isa:ident: $I:ident, $($argument:ident: $Argument:ty),* $(,)?) $body:block) => {
         $(#[$doc])*
-        $visibility unsafe fn $name<'a, $($T: $Bound,)* $(const $N: usize)?>($($argument: $Argument),*) {
+        $visibility $($unsafe)? fn $name<'a, $($T: $Bound,)* $(const $N: usize)?>($($argument: $Argument),*) {
             struct Call<'a, $($T: $Bound,)* $(const $N: usize)?> {
                 $($argument: $Argument,)*
                 types: std::marker::PhantomData<(&'a (), $($T,)*)>,
@@ -152,11 +195,11 @@ macro_rules! for_each_isa {
                 #[inline(always)]
                 fn eval<$I: rten_simd::Isa>(self, $isa: $I) {
                     let Self { $($argument,)* .. } = self;
-                    // SAFETY: the promise that the function's caller has made.
-                    unsafe { $body }
+                    // SAFETY: the promise that the caller of an unsafe function has made.
+                    $($unsafe)? { $body }
                 }
             }
-            rten_simd::SimdOp::dispatch(Call::<$($T,)* $($N)?> { $($argument,)* types: std::marker::PhantomData })
+            $crate::simd::dispatch(Call::<$($T,)* $($N)?> { $($argument,)* types: std::marker::PhantomData })
         }
     };
 }

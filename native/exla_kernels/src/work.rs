@@ -29,6 +29,11 @@ fn vectorized(op: &Op, operands: &[&TensorType], out: &TensorType) -> Option<u64
     if is_paired && operands.iter().all(|&ty| ty == out) && out.element() == C64 {
         return Some(2 * out.count() as u64);
     }
+    if let (&Op::Fft { axis, length, .. }, C64) = (op, out.element()) {
+        let is_direct = axis + 1 == out.rank() && operands[0].dims() == out.dims();
+        let passes = u64::from(length.ilog2()) + 2;
+        return (is_direct && is_smooth(length)).then(|| out.count() as u64 * passes);
+    }
     let all = || operands.iter().copied().chain([out]);
     if !all().all(|ty| is_quick(ty.element())) {
         return None;
@@ -60,6 +65,17 @@ fn vectorized(op: &Op, operands: &[&TensorType], out: &TensorType) -> Option<u64
     Some(largest.saturating_mul(factor))
 }
 
+/// Whether a transform of this length is quick to plan, and needs only the library's butterflies.
+fn is_smooth(length: usize) -> bool {
+    let without = |mut rest: usize, prime: &usize| {
+        while rest.is_multiple_of(*prime) {
+            rest /= prime;
+        }
+        rest
+    };
+    (1..=1024).contains(&length) && [2, 3, 5, 7, 11].iter().fold(length, without) == 1
+}
+
 fn is_quickest(op: &Op) -> bool {
     use Unary::*;
     matches!(op, Op::Unary(Exp | Log | Log1p | Sigmoid | Tanh | Erf))
@@ -79,6 +95,11 @@ fn only_ops_that_stream_through_memory_count_as_quick() {
     assert!(is_quick(pad(0), &[&x, &zero], F32));
     assert!(!is_quick(Op::Binary(Binary::Divide), &[&z, &z], C64));
     assert!(!is_quick(pad(1), &[&x, &zero], F32));
+    for (length, expected) in [(400, true), (401, false), (2048, false)] {
+        let op =
+            Op::Fft { inverse: false, axis: 1, length, epsilon: exla_graph::Epsilon::new(0.0) };
+        assert_eq!(is_quick(op, &[&ty(C64, &[64, length])], C64), expected, "{length}");
+    }
     // Each row of a mapped table may have to come from the disk.
     assert!(!is_quick(Op::Take { axis: 0 }, &[&x, &ty(S32, &[512])], F32));
 }

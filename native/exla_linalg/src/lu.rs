@@ -9,7 +9,7 @@ use faer::{Auto, Mat, MatMut, MatRef, Par, c64};
 use crate::Scalar;
 use crate::layout::{row, store, working_copy};
 use crate::scalar::exponent;
-use crate::small::SmallLu;
+use crate::small;
 
 fn column_major<T: Scalar>(a: MatRef<'_, T>) -> Mat<T> {
     if a.col_stride() == 1 { working_copy(a) } else { a.to_owned() }
@@ -101,8 +101,7 @@ pub fn solve<T: Scalar>(
     mut out: MatMut<'_, T>,
     par: Par,
 ) -> bool {
-    if let Some(lu) = SmallLu::new(a).filter(|_| b.ncols() <= 2 * a.nrows()) {
-        lu.solve(b, out);
+    if b.ncols() <= 2 * a.nrows() && small::solve(a, b, out.as_mut()).is_some() {
         return false;
     }
     let lu = Lu::new(a, par);
@@ -127,8 +126,9 @@ pub fn determinant<T: Scalar>(a: MatRef<'_, T>, par: Par) -> T {
         }
         _ => {}
     }
-    if let Some(lu) = SmallLu::new(a.transpose()) {
-        return signed_product(lu.pivots(), lu.swaps);
+    let product = |pivots: &[T], swaps| signed_product(pivots.iter().copied(), swaps);
+    if let Some(determinant) = small::pivots(a.transpose(), product) {
+        return determinant;
     }
     // The transpose has the same determinant, and is already column-major.
     let lu = Lu::new(a.transpose(), par);

@@ -7,29 +7,52 @@ use crate::scalar::Scalar;
 
 const LARGEST_SIDE: usize = 8;
 
-pub struct SmallLu<T> {
-    side: usize,
-    packed: [[T; LARGEST_SIDE]; LARGEST_SIDE],
-    reciprocals: [T; LARGEST_SIDE],
-    /// Row `i` of the factors is row `order[i]` of the matrix.
-    order: [usize; LARGEST_SIDE],
-    pub swaps: usize,
+/// Evaluates `$body` with the factors, unless the matrix is larger or a pivot has no reciprocal. The
+/// commonest sides are constants, so that their loops unroll.
+macro_rules! with_small_lu {
+    ($a:expr, |$lu:ident| $body:expr) => {
+        match $a.nrows() {
+            3 => SmallLu::<_, 3>::new($a, 3).map(|$lu| $body),
+            4 => SmallLu::<_, 4>::new($a, 4).map(|$lu| $body),
+            side @ ..=LARGEST_SIDE => SmallLu::<_, LARGEST_SIDE>::new($a, side).map(|$lu| $body),
+            _ => None,
+        }
+    };
 }
 
-impl<T: Scalar> SmallLu<T> {
-    /// It gives up on a larger matrix, and on a pivot that has no reciprocal.
-    pub fn new(a: MatRef<'_, T>) -> Option<Self> {
-        let side = Some(a.nrows()).filter(|&side| side <= LARGEST_SIDE)?;
-        let mut packed = [[zero::<T>(); LARGEST_SIDE]; LARGEST_SIDE];
+pub fn solve<T: Scalar>(a: MatRef<'_, T>, b: MatRef<'_, T>, out: MatMut<'_, T>) -> Option<()> {
+    with_small_lu!(a, |lu| lu.solve(b, out))
+}
+
+/// Gives `finish` the pivots and the number of swaps.
+pub fn pivots<T: Scalar>(a: MatRef<'_, T>, finish: impl Fn(&[T], usize) -> T) -> Option<T> {
+    with_small_lu!(a, |lu| finish(&lu.pivots()[..lu.side], lu.swaps))
+}
+
+struct SmallLu<T, const N: usize> {
+    side: usize,
+    packed: [[T; N]; N],
+    reciprocals: [T; N],
+    /// Row `i` of the factors is row `order[i]` of the matrix.
+    order: [usize; N],
+    swaps: usize,
+}
+
+impl<T: Scalar, const N: usize> SmallLu<T, N> {
+    #[inline(always)]
+    fn new(a: MatRef<'_, T>, side: usize) -> Option<Self> {
+        let mut packed = [[zero::<T>(); N]; N];
         (0..side).for_each(|i| (0..side).for_each(|j| packed[i][j] = a[(i, j)]));
         let (mut reciprocals, mut order, mut swaps) =
-            ([zero::<T>(); LARGEST_SIDE], std::array::from_fn(|i| i), 0);
+            ([zero::<T>(); N], std::array::from_fn(|i| i), 0);
         for k in 0..side {
             let size = |i: usize| abs1(&packed[i][k]);
             let best = (k + 1..side).fold(k, |best, i| if size(i) > size(best) { i } else { best });
-            packed.swap(k, best);
-            order.swap(k, best);
-            swaps += usize::from(best != k);
+            if best != k {
+                packed.swap(k, best);
+                order.swap(k, best);
+                swaps += 1;
+            }
             if packed[k][k].is_tiny() {
                 return None;
             }
@@ -44,21 +67,23 @@ impl<T: Scalar> SmallLu<T> {
         Some(Self { side, packed, reciprocals, order, swaps })
     }
 
-    pub fn pivots(&self) -> impl Iterator<Item = T> {
-        (0..self.side).map(|i| self.packed[i][i])
+    fn pivots(&self) -> [T; N] {
+        std::array::from_fn(|i| self.packed[i][i])
     }
 
-    pub fn solve(&self, b: MatRef<'_, T>, mut out: MatMut<'_, T>) {
+    #[inline(always)]
+    fn solve(&self, b: MatRef<'_, T>, mut out: MatMut<'_, T>) {
+        let side = if N < LARGEST_SIDE { N } else { self.side };
         for column in 0..b.ncols() {
-            let mut x = [zero::<T>(); LARGEST_SIDE];
+            let mut x = [zero::<T>(); N];
             let less = |x: &[T], i: usize, known: std::ops::Range<usize>, start: T| {
                 known.fold(start, |rest, j| sub(&rest, &mul(&self.packed[i][j], &x[j])))
             };
-            for i in 0..self.side {
+            for i in 0..side {
                 x[i] = less(&x, i, 0..i, b[(self.order[i], column)]);
             }
-            for i in (0..self.side).rev() {
-                x[i] = mul(&less(&x, i, i + 1..self.side, x[i]), &self.reciprocals[i]);
+            for i in (0..side).rev() {
+                x[i] = mul(&less(&x, i, i + 1..side, x[i]), &self.reciprocals[i]);
                 out[(i, column)] = x[i];
             }
         }

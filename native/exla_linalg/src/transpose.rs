@@ -40,22 +40,27 @@ fn fill<'a, 'b, T: Pod>(
         let mut band: [&mut [T]; BAND] = std::array::from_fn(|_| Default::default());
         let height = band.iter_mut().zip(&mut rows).map(|(slot, row)| *slot = row).count();
         let width = band[0].len();
-        let (whole_height, whole_width) = (height - height % TILE, width - width % TILE);
-
-        for left in (0..whole_width).step_by(TILE) {
-            for first in (0..whole_height).step_by(TILE) {
-                let mut tile = [[T::zeroed(); TILE]; TILE];
-                for (j, line) in tile.iter_mut().enumerate() {
-                    line.copy_from_slice(&column(left + j)[top + first..][..TILE]);
+        if height < TILE || width < TILE {
+            for (i, row) in band[..height].iter_mut().enumerate() {
+                row.iter_mut().enumerate().for_each(|(j, dst)| *dst = column(j)[top + i]);
+            }
+        } else {
+            // The last tiles overlap those before them.
+            for left in (0..width).step_by(TILE).map(|left| left.min(width - TILE)) {
+                let mut columns: [&[T]; TILE] = Default::default();
+                for (j, part) in columns.iter_mut().enumerate() {
+                    *part = &column(left + j)[top..][..height];
                 }
-                for (row, line) in band[first..][..TILE].iter_mut().zip(turn(tile)) {
-                    row[left..][..TILE].copy_from_slice(&line);
+                for first in (0..height).step_by(TILE).map(|first| first.min(height - TILE)) {
+                    let mut tile = [[T::zeroed(); TILE]; TILE];
+                    for (line, part) in tile.iter_mut().zip(columns) {
+                        line.copy_from_slice(&part[first..first + TILE]);
+                    }
+                    for (row, line) in band[first..first + TILE].iter_mut().zip(turn(tile)) {
+                        row[left..left + TILE].copy_from_slice(&line);
+                    }
                 }
             }
-        }
-        for (i, row) in band[..height].iter_mut().enumerate() {
-            let rest = if i < whole_height { whole_width } else { 0 };
-            (rest..width).for_each(|j| row[j] = column(j)[top + i]);
         }
         if height < BAND {
             return;

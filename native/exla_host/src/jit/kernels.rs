@@ -36,7 +36,8 @@ impl Emitter<'_> {
             &Op::Fused(Fused::TiledAttention { softmax, .. }) => {
                 let views: Vec<_> =
                     operands.iter().map(|&id| Strided::dense(self.ty(id))).collect();
-                let (kernel, inputs) = (Attention::new(&views, softmax), self.spans_of(operands)?);
+                let (kernel, inputs) =
+                    (Attention::new(&views, softmax, None), self.spans_of(operands)?);
                 let (view, routine) = (kernel.result(), Routine::Kernel(Box::new(kernel)));
                 let heads = self.call(routine, &inputs, std::slice::from_ref(result))?.remove(0);
                 let address = self.address(&heads);

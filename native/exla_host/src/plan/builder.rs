@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use exla_graph::ElementType::{BF16, F16, F32, S8};
 use exla_graph::rewrite::Log;
-use exla_graph::{ElementType, Graph, IndexChecks, Node, Op, TensorType, ValueId};
+use exla_graph::{Dims, ElementType, Graph, IndexChecks, Node, Op, TensorType, ValueId};
 use exla_kernels::{Block, Kernel, Result, Strided, View};
 use smallvec::SmallVec;
 
@@ -64,6 +64,8 @@ pub struct Builder<'a> {
     pub remaining: Vec<u32>,
     /// For each local, the values that are views on a small part of it.
     pub parts: HashMap<Local, Vec<ValueId>>,
+    /// For a local that is zeros but for an update, its dense view and where that ends on each axis.
+    pub updated_zeros: HashMap<Local, (View, Dims)>,
     pub locals: Vec<LocalFacts>,
     pub constants: HashMap<Local, Block>,
     pub steps: Vec<Step>,
@@ -88,6 +90,7 @@ impl<'a> Builder<'a> {
             moved,
             remaining: uses,
             parts,
+            updated_zeros: HashMap::new(),
             locals,
             constants,
             steps,

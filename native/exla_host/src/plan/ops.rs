@@ -1,10 +1,10 @@
 //! Plans one op: as a view if it only rearranges its operand, and otherwise as a kernel.
 
-use exla_graph::{Domain, ElementType, Entry, Fused, Op, TensorType, ValueId};
+use exla_graph::{Dims, Domain, ElementType, Entry, Fused, Op, TensorType, ValueId};
 use exla_kernels::{Attention, Result, Strided, View, index_of, prepare_index_check};
 
 use super::builder::{Builder, Location};
-use super::steps::{Action, Locals, Shift};
+use super::steps::{Action, Local, Locals, Shift};
 
 pub fn plan(
     builder: &mut Builder<'_>,
@@ -23,9 +23,12 @@ pub fn plan(
     }
     let mut locations =
         operands.iter().map(|&id| builder.locate(id)).collect::<Result<Vec<_>>>()?;
-    if *op == Op::PutSlice && 4 * locations[1].view().count() <= results[0].count() {
-        locations[0] =
-            builder.untouched_zeros(&locations[0]).unwrap_or_else(|| locations[0].clone());
+    let mut ends = None;
+    if *op == Op::PutSlice
+        && 4 * locations[1].view().count() <= results[0].count()
+        && let Some(zeros) = builder.untouched_zeros(&locations[0])
+    {
+        (locations[0], ends) = (zeros, update_ends(builder, &locations));
     }
     if matches!(op, Op::PutSlice | Op::Scatter { .. }) {
         locations[0] = builder.refilled(&locations[0]).unwrap_or_else(|| locations[0].clone());
@@ -50,7 +53,29 @@ pub fn plan(
             *location = builder.materialize(operands[index])?;
         }
     }
-    builder.op(op, &locations, results)
+    let outputs = builder.op(op, &locations, results)?;
+    builder
+        .updated_zeros
+        .extend(ends.map(|ends| (outputs[0].local, (outputs[0].view().clone(), ends))));
+    Ok(outputs)
+}
+
+/// Where the update of a `put_slice` ends on each axis, if its starts are constants.
+fn update_ends(builder: &Builder<'_>, operands: &[Location]) -> Option<Dims> {
+    let [whole, update] = [0, 1].map(|i| operands[i].view().dims());
+    let end = |(axis, start): (usize, &Location)| {
+        let start = index_of(&start.strided, builder.constants.get(&start.local)?).max(0) as usize;
+        Some(start.min(whole[axis] - update[axis]) + update[axis])
+    };
+    operands[2..].iter().enumerate().map(end).collect()
+}
+
+/// How many keys have values, if those of the others are known to be zeros, as in a fresh cache.
+fn written_values(builder: &Builder<'_>, local: Local, values: &View) -> Option<usize> {
+    let (whole, ends) = builder.updated_zeros.get(&local)?;
+    let axis = whole.axes.iter().position(|&axis| axis == values.axes[2])?;
+    let is_transposed = values.axes.iter().all(|axis| axis.0 == 1 || whole.axes.contains(axis));
+    (values.offset == 0 && is_transposed).then_some(ends[axis])
 }
 
 fn attend(
@@ -63,8 +88,9 @@ fn attend(
     let types: Vec<_> = operands.iter().map(|&id| builder.graph.ty(id)).collect();
     let each = operands.iter().map(|&id| builder.locate(id).map(|x| (x.local, x.strided)));
     let (inputs, views): (Locals, Vec<_>) = each.collect::<Result<_>>()?;
-    let (kernel, work) = (Attention::new(&views, softmax), exla_kernels::work(op, &types, results));
-    let view = kernel.result();
+    let kernel =
+        Attention::new(&views, softmax, written_values(builder, inputs[2], &views[2].view));
+    let (view, work) = (kernel.result(), exla_kernels::work(op, &types, results));
     Ok(vec![builder.kernel(Box::new(kernel), inputs, results, work)?[0].viewed(view)])
 }
 

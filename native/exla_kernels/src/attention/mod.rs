@@ -33,10 +33,12 @@ pub struct Attention {
     /// The query, key, value, scale and perhaps bias, each with the places that it covers.
     operands: Vec<(Strided, Range<isize>)>,
     softmax: ElementType,
+    written: Option<usize>,
 }
 
 impl Attention {
-    pub fn new(operands: &[Strided], softmax: ElementType) -> Self {
+    /// With `written`, only so many keys have values, and the others have zeros.
+    pub fn new(operands: &[Strided], softmax: ElementType, written: Option<usize>) -> Self {
         let [query, key, value] = [0, 1, 2].map(|i| operands[i].view.dims());
         let shape = Shape {
             batch: query[0],
@@ -51,7 +53,7 @@ impl Attention {
         if let Some((bias, _)) = operands.get_mut(4) {
             bias.view = bias.view.broadcast_to(&[query[0], query[1], query[2], key[2]]);
         }
-        Self { shape, operands, softmax }
+        Self { shape, operands, softmax, written }
     }
 
     /// How the result lies in the output. A position's heads are together, as the next layer wants them.
@@ -91,11 +93,12 @@ impl Kernel for Attention {
             true => few_queries::run(&problem)?,
             false => many_queries::run(&problem)?,
         }
-        problem.write_swamped_rows()
+        problem.write_swamped_rows(self.written)
     }
 
     fn name(&self) -> String {
         let kind = if self.has_few_queries() { "few" } else { "many" };
-        format!("attention ({}, {kind} queries)", self.operands[0].0.element)
+        let written = self.written.map(|count| format!(", {count} values")).unwrap_or_default();
+        format!("attention ({}, {kind} queries{written})", self.operands[0].0.element)
     }
 }

@@ -93,15 +93,18 @@ impl Problem<'_> {
     }
 
     /// A query with every key masked weighs them all alike, as the padding of a prompt does. So all
-    /// such queries of a head share the mean of its values.
-    pub fn write_swamped_rows(&self) -> Result<()> {
+    /// such queries of a head share the mean of its values. Those after the `written` ones are zeros.
+    pub fn write_swamped_rows(&self, written: Option<usize>) -> Result<()> {
         let (shape @ Shape { keys, width, .. }, masks) = (self.shape, &self.masks);
         if !masks.any_swamped() {
             return Ok(());
         }
-        prefault(self.value.bytes);
+        let written = written.unwrap_or_else(|| {
+            prefault(self.value.bytes);
+            keys
+        });
         let size = Workspace::size_of::<f32>(BLOCK * width) + 2 * Workspace::size_of::<f32>(width);
-        for_ranges(shape.heads(), keys * width, &|heads| {
+        for_ranges(shape.heads(), written * width, &|heads| {
             with_workspace(size, |mut space| {
                 let [values, mean, undefined] =
                     [BLOCK * width, width, width].map(|n| space.take(n));
@@ -111,7 +114,7 @@ impl Problem<'_> {
                     let swamped = |query| Some((query, masks.row(masks.index(query)).swamped?));
                     for (found, (query, score)) in queries.filter_map(swamped).enumerate() {
                         if found == 0 {
-                            self.average_values(head, values, mean);
+                            self.average_values(head, written, values, mean);
                         }
                         // SAFETY: each head goes to one task.
                         unsafe {
@@ -123,11 +126,11 @@ impl Problem<'_> {
         })
     }
 
-    fn average_values(&self, head: usize, values: &mut [f32], mean: &mut [f32]) {
+    fn average_values(&self, head: usize, written: usize, values: &mut [f32], mean: &mut [f32]) {
         let shape @ Shape { keys, width, .. } = self.shape;
         mean.fill(0.0);
-        for first in (0..keys).step_by(BLOCK) {
-            let block = first..keys.min(first + BLOCK);
+        for first in (0..written).step_by(BLOCK) {
+            let block = first..written.min(first + BLOCK);
             self.value.read(shape.key_head(head), block.clone(), 0..width, (values, width));
             let (total, others) = values[..block.len() * width].split_at_mut(width);
             vectorized!({

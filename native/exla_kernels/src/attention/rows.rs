@@ -29,14 +29,17 @@ impl<'a> Tensor<'a> {
         Self { bytes, element: *element, offset: view.offset, axes }
     }
 
+    /// Where an element is, given its leading indices.
+    #[inline(always)]
+    fn place<const N: usize>(&self, indices: [usize; N]) -> isize {
+        let each = indices.into_iter().zip(self.axes);
+        each.fold(self.offset, |sum, (at, axis)| sum + at as isize * axis.1)
+    }
+
     /// Asks for a row early. Heads are interleaved, and the processor does not foresee the jumps.
     #[inline(always)]
     pub fn prefetch<I: Isa>(&self, isa: I, row: [usize; 3]) {
-        let start = row
-            .into_iter()
-            .zip(self.axes)
-            .fold(self.offset, |sum, (at, axis)| sum + at as isize * axis.1);
-        let width = self.element.bits() / 8;
+        let (start, width) = (self.place(row), self.element.bits() / 8);
         let first = self.bytes.as_ptr().wrapping_offset(start * width as isize);
         (0..self.axes[3].0 * width)
             .step_by(64)
@@ -55,11 +58,9 @@ impl<'a> Tensor<'a> {
         let ends = [batch + 1, head + 1, rows.end, columns.end];
         assert!(ends.iter().zip(self.axes).all(|(&end, axis)| end <= axis.0));
         assert!(!rows.is_empty() && (rows.len() - 1) * pitch + columns.len() <= out.len());
-        let firsts = [batch, head, rows.start, columns.start].into_iter().zip(self.axes);
-        let start = firsts.fold(self.offset, |sum, (at, axis)| sum + at as isize * axis.1);
         let part = Part {
             base: self.bytes.as_ptr(),
-            start,
+            start: self.place([batch, head, rows.start, columns.start]),
             rows: (rows.len(), self.axes[2].1),
             columns: (columns.len(), self.axes[3].1),
             out: out.as_mut_ptr(),

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
-use super::cores::unbind_thread;
+use super::affinity::unbind_thread;
 use super::room::{Reservation, has_headroom, memory_in_use, memory_limit};
 use crate::{Error, Result};
 
@@ -176,7 +176,12 @@ impl Region {
             region.base = NonNull::new(base.cast()).filter(|_| base != libc::MAP_FAILED)?;
             #[cfg(target_os = "linux")]
             if capacity >= HUGE_PAGE {
-                libc::madvise(base, size, libc::MADV_HUGEPAGE);
+                // A last huge page that is partly empty would add up to half to a small block.
+                let is_worth = capacity.wrapping_neg() % HUGE_PAGE <= capacity / 16;
+                let ahead = base.addr().wrapping_neg() % HUGE_PAGE;
+                let huge = if is_worth { size } else { ahead + capacity - capacity % HUGE_PAGE };
+                libc::madvise(base, huge, libc::MADV_HUGEPAGE);
+                libc::madvise(base.byte_add(huge), size - huge, libc::MADV_NOHUGEPAGE);
             }
         }
         Some(region)
@@ -289,4 +294,15 @@ fn prefaulting_maps_untouched_pages_wherever_the_system_can() {
     // SAFETY: the advice stays within the block. QEMU ignores it, and so does Linux before 5.14.
     unsafe { libc::madvise(control.as_ptr().cast(), control.len(), libc::MADV_POPULATE_READ) };
     assert_eq!(is_mapped(&block), is_mapped(&control));
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_block_takes_little_more_memory_than_its_bytes() {
+    let mut block = Block::new(HUGE_PAGE + HUGE_PAGE / 4).unwrap();
+    block.fill(1);
+    let (beyond, mut state) = (block.as_ptr().wrapping_add(block.len()), 0);
+    // SAFETY: it asks about the page after the block, which is in its region, and has room for the answer.
+    assert_eq!(unsafe { libc::mincore(beyond.cast(), 1, &raw mut state) }, 0);
+    assert_eq!(state & 1, 0);
 }

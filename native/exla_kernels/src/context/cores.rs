@@ -11,6 +11,8 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
+use super::affinity::unbind_thread;
+
 const TURN: Duration = Duration::from_millis(2);
 /// A thread that gave way inside an op may hold a lock that the others need. So after this long, it
 /// goes on without waiting for them.
@@ -45,18 +47,6 @@ pub fn thread_count() -> usize {
 
 pub fn set_thread_count(count: usize) {
     BUDGET.store(count.max(1), Relaxed);
-}
-
-/// Lets a new thread run wherever the process may, even if the thread that started it is bound.
-pub fn unbind_thread() {
-    #[cfg(target_os = "linux")]
-    // SAFETY: the mask is plain data, of the size that both calls are told.
-    unsafe {
-        let (mut mask, size) = (std::mem::zeroed(), size_of::<libc::cpu_set_t>());
-        if libc::sched_getaffinity(libc::getpid(), size, &raw mut mask) == 0 {
-            libc::sched_setaffinity(0, size, &raw const mask);
-        }
-    }
 }
 
 /// Whether some thread is waiting for a core.

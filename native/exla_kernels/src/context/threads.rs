@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
+use super::affinity::{Whereabouts, elsewhere};
 use super::cores;
 pub use super::cores::thread_count;
 use crate::Result;
@@ -124,20 +125,25 @@ pub fn for_chunks<T: Send>(
     for_each(chunks.len(), &|index| task(index * length, &mut chunks[index].lock()));
 }
 
-/// Like [`for_chunks`], on the numbers below `count`, for tasks that may fail.
+/// Like [`for_chunks`], on the numbers below `count`.
+#[inline]
+pub fn for_each_range(count: usize, cost: usize, task: &(dyn Fn(Range<usize>) + Sync)) {
+    match task_count(count.saturating_mul(cost)).min(count) {
+        ..=1 => task(0..count),
+        tasks => for_each(tasks, &|index| task(index * count / tasks..(index + 1) * count / tasks)),
+    }
+}
+
+/// The same for tasks that may fail.
 #[inline]
 pub fn for_ranges(
     count: usize,
     cost: usize,
     task: &(dyn Fn(Range<usize>) -> Result<()> + Sync),
 ) -> Result<()> {
-    let tasks = task_count(count.saturating_mul(cost)).min(count);
-    if tasks <= 1 {
-        return task(0..count);
-    }
     let outcome = Mutex::new(Ok(()));
-    for_each(tasks, &|index| {
-        if let Err(error) = task(index * count / tasks..(index + 1) * count / tasks) {
+    for_each_range(count, cost, &|range| {
+        if let Err(error) = task(range) {
             *outcome.lock() = Err(error);
         }
     });
@@ -242,7 +248,7 @@ fn spin_until(mut done: impl FnMut() -> bool) {
 }
 
 fn serve() {
-    cores::unbind_thread();
+    let whereabouts = Whereabouts::of_new_worker();
     let open =
         |jobs: &[Arc<Job>]| jobs.iter().find(|job| job.claimed.load(Relaxed) < job.count).cloned();
     loop {
@@ -256,6 +262,7 @@ fn serve() {
         let mut next = Some(job);
         let (mut seen, mut since) = (POSTED.load(SeqCst), Instant::now());
         loop {
+            whereabouts.note_awake(true);
             if let Some(job) = next {
                 job.help(|| !cores::is_wanted());
                 since = Instant::now();
@@ -268,6 +275,7 @@ fn serve() {
             }
             next = open(&JOBS.lock());
         }
+        whereabouts.note_awake(false);
         AWAKE.fetch_sub(1, Relaxed);
         cores::give();
     }
@@ -308,7 +316,9 @@ pub fn for_each(count: usize, task: &(dyn Fn(usize) + Sync)) {
         start_workers();
         JOBS.lock().push(job.clone());
         POSTED.fetch_add(1, SeqCst);
-        (0..helpers).take_while(|_| WAKE.notify_one()).for_each(drop);
+        elsewhere(thread_count() - 1, || {
+            (0..helpers).take_while(|_| WAKE.notify_one()).for_each(drop)
+        });
     }
 
     let mut front = 0..;

@@ -2,11 +2,13 @@
 
 mod direct;
 mod phases;
+mod winograd;
 
 use exla_graph::{Conv, TensorType};
 
 pub use self::direct::Convolution;
 use self::phases::Phases;
+use self::winograd::Winograd;
 use crate::kernel::{Kernel, Strided};
 
 /// The input must not be of a packed type.
@@ -16,6 +18,9 @@ pub fn prepare(
     kernel: &Strided,
     out: &TensorType,
 ) -> Box<dyn Kernel> {
+    if let Some(winograd) = Winograd::new(conv, input, kernel, out) {
+        return Box::new(winograd);
+    }
     match Phases::new(conv, input, kernel, out) {
         Some(phases) => Box::new(phases),
         None => Box::new(Convolution::new(conv, input, kernel, out)),

@@ -147,7 +147,7 @@ pub fn select(element: ElementType) -> Run<3> {
                 all => out.copy_from_slice(all),
             };
         }
-        vectorized!(match (yes, no) {
+        vectorized!(widest if size_of::<T>() == 4, match (yes, no) {
             (&[a], &[b]) => choose(flags, out, |_| a, |_| b),
             (&[a], _) => choose(flags, out, |_| a, at(no, flags.len())),
             (_, &[b]) => choose(flags, out, at(yes, flags.len()), |_| b),

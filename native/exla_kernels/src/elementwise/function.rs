@@ -10,7 +10,7 @@ pub type Run<const N: usize> = fn([&[u8]; N], &mut [u8]);
 #[inline(always)]
 pub fn map<A: Plain, B: Plain>([x]: [&[u8]; 1], out: &mut [u8], function: impl Fn(A) -> B) {
     let (x, out): (&[A], &mut [B]) = (cast_slice(x), cast_slice_mut(out));
-    vectorized!(widest if matches!([size_of::<A>(), size_of::<B>()], [2 | 4, 4] | [4, 2] | [8, 8] | [16, 16]), for (dst, &value) in out.iter_mut().zip(x) {
+    vectorized!(widest if matches!([size_of::<A>(), size_of::<B>()], [2 | 4 | 8, 4] | [4, 2] | [8, 8] | [16, 16]), for (dst, &value) in out.iter_mut().zip(x) {
         *dst = function(value);
     })
 }
@@ -23,7 +23,7 @@ pub fn zip<A: Plain, B: Plain, C: Plain>(
 ) {
     let (left, right, out): (&[A], &[B], &mut [C]) =
         (cast_slice(left), cast_slice(right), cast_slice_mut(out));
-    vectorized!(widest if size_of::<A>() == 4 && size_of::<C>() == 4, match (left, right) {
+    vectorized!(widest if size_of::<A>() == 4, match (left, right) {
         (_, &[b]) => {
             for (dst, &a) in out.iter_mut().zip(left) {
                 *dst = function(a, b);

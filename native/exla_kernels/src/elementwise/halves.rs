@@ -5,54 +5,47 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
+use crate::simd::for_each_isa;
+
 pub fn widen([x]: [&[u8]; 1], out: &mut [u8]) {
-    let done = eights::widen(x, out);
-    cast_slice::<_, f16>(&x[16 * done..])
-        .convert_to_f32_slice(cast_slice_mut(&mut out[32 * done..]));
+    let (x, out, mut done): (&[f16], &mut [f32], _) = (cast_slice(x), cast_slice_mut(out), 0);
+    widen_vectors(x, out, &mut done);
+    x[done..].convert_to_f32_slice(&mut out[done..]);
 }
 
 pub fn narrow([x]: [&[u8]; 1], out: &mut [u8]) {
-    let done = eights::narrow(x, out);
-    cast_slice_mut::<_, f16>(&mut out[16 * done..])
-        .convert_from_f32_slice(cast_slice(&x[32 * done..]));
+    let (x, out, mut done): (&[f32], &mut [f16], _) = (cast_slice(x), cast_slice_mut(out), 0);
+    narrow_vectors(x, out, &mut done);
+    out[done..].convert_from_f32_slice(&x[done..]);
 }
 
-/// Each function says how many groups of eight it has converted.
-#[cfg(target_arch = "x86_64")]
-mod eights {
-    use std::arch::x86_64::{_MM_FROUND_TO_NEAREST_INT, _mm256_cvtph_ps, _mm256_cvtps_ph};
-
-    use bytemuck::cast;
-
-    macro_rules! with_f16c {
-        ($name:ident, $from:literal, $to:literal, $convert:expr) => {
-            pub fn $name(x: &[u8], out: &mut [u8]) -> usize {
-                #[target_feature(enable = "avx,f16c")]
-                fn run(x: &[[u8; $from]], out: &mut [[u8; $to]]) -> usize {
-                    for (dst, &group) in out.iter_mut().zip(x) {
-                        *dst = cast($convert(cast(group)));
-                    }
-                    x.len()
+/// Defines a function that converts whole vectors, and says how many elements those had.
+macro_rules! in_vectors {
+    ($name:ident, $From:ty, $To:ty, $($lanes:literal => $convert:expr),*) => {
+        for_each_isa! {
+            #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+            fn $name<>(_isa: I, x: &'a [$From], out: &'a mut [$To], done: &'a mut usize) {
+                #[cfg(target_arch = "x86_64")]
+                match crate::simd::lanes::<f32, I>() {
+                    $($lanes => {
+                        use std::arch::x86_64::*;
+                        use std::mem::transmute_copy as cast;
+                        for (dst, &group) in out.as_chunks_mut::<$lanes>().0.iter_mut().zip(x.as_chunks::<$lanes>().0) {
+                            // SAFETY: a vector of each size exists only where its instructions do.
+                            *dst = unsafe { cast(&$convert(cast(&group))) };
+                        }
+                        *done = x.len() - x.len() % $lanes;
+                    })*
+                    _ => {}
                 }
-                if !(is_x86_feature_detected!("avx") && is_x86_feature_detected!("f16c")) {
-                    return 0;
-                }
-                // SAFETY: the processor has the instructions.
-                unsafe { run(x.as_chunks().0, out.as_chunks_mut().0) }
             }
-        };
-    }
-
-    with_f16c!(widen, 16, 32, _mm256_cvtph_ps);
-    with_f16c!(narrow, 32, 16, _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>);
+        }
+    };
 }
 
-#[cfg(not(target_arch = "x86_64"))]
-mod eights {
-    pub use self::none as widen;
-    pub use self::none as narrow;
-
-    pub fn none(_: &[u8], _: &mut [u8]) -> usize {
-        0
-    }
-}
+in_vectors!(widen_vectors, f16, f32, 8 => _mm256_cvtph_ps, 16 => _mm512_cvtph_ps);
+in_vectors!(
+    narrow_vectors, f32, f16,
+    8 => _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>,
+    16 => _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>
+);

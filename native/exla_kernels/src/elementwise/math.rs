@@ -252,6 +252,20 @@ pub fn tanh(x: f64) -> f64 {
     (grown / (grown + 2.0)).copysign(x)
 }
 
+/// It is `g / (g + 1)`, where `g` is half of `exp(2x) - 1`. That has no cancellation near zero.
+#[inline(always)]
+pub fn tanh_of_single(x: f32) -> f32 {
+    use std::f32::consts::{LN_2, LOG2_E};
+    const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
+    let size = x.abs().clamp(0.0, 10.0);
+    let rounded = size.mul_add(2.0 * LOG2_E, ROUNDER);
+    let r = (rounded - ROUNDER).mul_add(-0.5 * LN_2, size);
+    let series = polynomial!(r, 1.0, 2.0 / 3.0, 1.0 / 3.0, 2.0 / 15.0, 2.0 / 45.0, 4.0 / 315.0);
+    let scale = f32::from_bits(rounded.to_bits().wrapping_add(127) << 23);
+    let grown = (r * r).mul_add(series, r).mul_add(scale, scale.mul_add(0.5, -0.5));
+    (grown / (grown + 1.0)).copysign(x)
+}
+
 /// A normal `x` as `2^k * m` with `m` near 1. It gives `k`, and the `s` whose `2 atanh` is `ln(m)`.
 #[inline(always)]
 fn ln_parts(x: f64) -> (f64, f64) {

@@ -64,12 +64,7 @@ fn of_single(op: Unary) -> Option<Run<1>> {
         Sigmoid => |x, out| simd(rten_vecmath::Sigmoid {}, x, out),
         Log => |x, out| simd(rten_vecmath::Ln::default(), x, out),
         Log1p => |x, out| simd(rten_vecmath::Ln1p::default(), x, out),
-        Tanh => |x, out| {
-            simd(rten_vecmath::Tanh {}, x, out);
-            // It makes -0.0 of 0.0.
-            let pairs = cast_slice_mut::<_, f32>(out).iter_mut().zip(cast_slice(x[0]));
-            vectorized!(pairs.for_each(|(result, value)| *result = result.copysign(*value)))
-        },
+        Tanh => each!(math::tanh_of_single),
         _ => return None,
     })
 }

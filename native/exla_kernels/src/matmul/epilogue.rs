@@ -9,10 +9,7 @@ use smallvec::SmallVec;
 
 use super::tiles::ROWS;
 use crate::kernel::{Following, Operand, Strided};
-use crate::simd::{Vector, for_each_isa, lanes, load, prefetch, store};
-
-/// How many vectors go through all of the terms together.
-const GROUP: usize = 8;
+use crate::simd::{for_each_isa, has_many_registers, lanes, load, prefetch, store};
 
 #[derive(Clone, Copy)]
 enum Arithmetic {
@@ -25,6 +22,7 @@ enum Arithmetic {
     AtMost,
 }
 
+#[derive(Clone)]
 enum Source {
     Number(f32),
     /// Result number `i` meets element `offset + i / repeats % count` of an input.
@@ -36,17 +34,18 @@ enum Source {
     },
 }
 
+#[derive(Clone)]
 pub struct Epilogue {
     terms: Vec<(Arithmetic, Source)>,
     /// The results in a row of the matmul.
     width: usize,
 }
 
-/// A term on one run of results.
+/// A term on some runs of results.
 #[derive(Clone, Copy)]
 struct Term {
     arithmetic: Arithmetic,
-    operand: *const f32,
+    operands: [*const f32; ROWS],
     /// Whether there is an operand for each result, rather than one for all.
     varies: bool,
     /// How far on the operands of a later run are, if they need asking for.
@@ -60,6 +59,15 @@ impl Epilogue {
 
     pub fn len(&self) -> usize {
         self.terms.len()
+    }
+
+    /// How it ends the name of a kernel.
+    pub fn describe(&self) -> String {
+        match self.len() {
+            0 => String::new(),
+            1 => ", and 1 op".into(),
+            count => format!(", and {count} ops"),
+        }
     }
 
     /// Adds the op if it can be done here with exactly the result that it has alone.
@@ -110,8 +118,8 @@ impl Epilogue {
     /// Works on `length` results from each of `rows` on. `start` is the first of all results.
     ///
     /// # Safety
-    /// The inputs must have been [checked](Self::check), and each run must be writable, and inside
-    /// one row of the matmul.
+    /// The inputs must have been [checked](Self::check). Each run must be writable, and they must be
+    /// the same columns of different rows of the matmul.
     pub unsafe fn apply(
         &self,
         inputs: &[&[u8]],
@@ -119,95 +127,108 @@ impl Epilogue {
         rows: &[*mut f32],
         length: usize,
     ) {
-        let mut terms = SmallVec::<[Term; 64]>::new();
-        for row in rows {
-            let number = (row.addr() - start.addr()) / size_of::<f32>();
+        let number = |row: *mut f32| (row.addr() - start.addr()) / size_of::<f32>();
+        let column = number(rows[0]) % self.width;
+        for rows in rows.chunks(ROWS) {
+            // The last row stands in for any that are missing, and gets the same results again.
+            let rows: [_; ROWS] = std::array::from_fn(|r| rows[r.min(rows.len() - 1)]);
+            let mut terms = SmallVec::<[Term; 8]>::new();
             for &(arithmetic, ref source) in &self.terms {
-                let (operand, varies, ahead) = match *source {
-                    Source::Number(ref value) => (std::ptr::from_ref(value), false, 0),
+                let (operands, varies, ahead) = match *source {
+                    Source::Number(ref value) => ([std::ptr::from_ref(value); ROWS], false, 0),
                     Source::Input { index, offset, repeats, count } => {
-                        let at = if repeats == 1 { number } else { number / repeats };
-                        let at = if at < count { at } else { at % count };
-                        let ahead = if count > self.width { ROWS * self.width } else { 0 };
-                        let first = inputs[index].as_ptr().cast::<f32>();
-                        (first.wrapping_add(offset + at), repeats == 1, ahead)
+                        let first = inputs[index].as_ptr().cast::<f32>().wrapping_add(offset);
+                        if (repeats, count) == (1, self.width) {
+                            ([first.wrapping_add(column); ROWS], true, 0)
+                        } else {
+                            let operand = |row| {
+                                let at =
+                                    if repeats > 1 { number(row) / repeats } else { number(row) };
+                                first.wrapping_add(if at < count { at } else { at % count })
+                            };
+                            (rows.map(operand), repeats == 1, ROWS * self.width)
+                        }
                     }
                 };
-                terms.push(Term { arithmetic, operand, varies, ahead });
+                terms.push(Term { arithmetic, operands, varies, ahead });
             }
+            // SAFETY: the caller's promise.
+            unsafe { on_rows(&terms, &rows, length) }
         }
-        // SAFETY: the caller's promise.
-        unsafe { on_rows(&terms, rows, length) }
     }
 }
 
 for_each_isa! {
-    /// `terms` has those of each row in turn.
-    unsafe fn on_rows<>(isa: I, terms: &'a [Term], rows: &'a [*mut f32], length: usize) {
-        let lanes = lanes::<f32, I>();
-        for (&row, terms) in rows.iter().zip(terms.chunks_exact(terms.len() / rows.len())) {
-            let mut at = 0;
-            while at + GROUP * lanes <= length {
-                on_vectors::<I, GROUP>(isa, terms, row, at);
-                at += GROUP * lanes;
-            }
-            while at + 2 * lanes <= length {
-                on_vectors::<I, 2>(isa, terms, row, at);
-                at += 2 * lanes;
-            }
-            if at + lanes <= length {
-                on_vectors::<I, 1>(isa, terms, row, at);
-                at += lanes;
-            }
-            for term in terms {
-                for at in at..length {
-                    let operand = *term.operand.add(if term.varies { at } else { 0 });
-                    *row.add(at) = on_one(term.arithmetic, *row.add(at), operand);
+    unsafe fn on_rows<>(isa: I, terms: &'a [Term], rows: &'a [*mut f32; ROWS], length: usize) {
+        let (lanes, mut at) = (lanes::<f32, I>(), 0);
+        macro_rules! tiles {
+            ($vectors:literal) => {
+                while at + $vectors * lanes <= length {
+                    on_tile::<I, $vectors, false>(isa, terms, rows, at, lanes);
+                    at += $vectors * lanes;
                 }
-            }
+            };
+        }
+        match const { has_many_registers::<I>() } {
+            true => tiles!(4),
+            false => tiles!(2),
+        }
+        tiles!(1);
+        if at < length {
+            on_tile::<I, 1, true>(isa, terms, rows, at, length - at);
         }
     }
 }
 
+/// Takes `V` vectors of each row through all of the terms, in registers. If `IS_PART`, a vector has
+/// only `count` results.
 #[inline(always)]
-fn on_one(arithmetic: Arithmetic, x: f32, y: f32) -> f32 {
-    match arithmetic {
-        Arithmetic::Add => x + y,
-        Arithmetic::Subtract => x - y,
-        Arithmetic::SubtractFrom => y - x,
-        Arithmetic::Multiply => x * y,
-        Arithmetic::Divide => x / y,
-        Arithmetic::AtLeast => std::hint::select_unpredictable(x <= y, y, x),
-        Arithmetic::AtMost => std::hint::select_unpredictable(x >= y, y, x),
-    }
-}
-
-#[inline(always)]
-unsafe fn on_vectors<I: Isa, const N: usize>(isa: I, terms: &[Term], row: *mut f32, at: usize) {
+unsafe fn on_tile<I: Isa, const V: usize, const IS_PART: bool>(
+    isa: I,
+    terms: &[Term],
+    rows: &[*mut f32; ROWS],
+    at: usize,
+    count: usize,
+) {
     let (ops, lanes) = (isa.f32(), lanes::<f32, I>());
-    let mut values: [Vector<I>; N] = [ops.zero(); N];
-    // SAFETY: the caller has `N` vectors of results there, and of each operand that varies.
+    let (mask, mut values) = (ops.first_n_mask(count), [[ops.zero(); V]; ROWS]);
+    // SAFETY: the caller has so many results there, and as many of each operand that varies.
     unsafe {
-        for v in 0..N {
-            values[v] = load::<f32, I>(row.add(at + v * lanes));
+        macro_rules! read {
+            ($address:expr) => {
+                if IS_PART { ops.load_ptr_mask($address, mask) } else { load::<f32, I>($address) }
+            };
+        }
+        for r in 0..ROWS {
+            for v in 0..V {
+                values[r][v] = read!(rows[r].add(at + v * lanes));
+            }
         }
         for term in terms {
+            if term.varies && term.ahead > 0 {
+                for operand in term.operands {
+                    for line in (0..V * lanes).step_by(16) {
+                        prefetch(isa, operand.wrapping_add(term.ahead + at + line));
+                    }
+                }
+            }
             macro_rules! each {
                 (|$x:ident, $y:ident| $result:expr) => {
                     if term.varies {
-                        for v in 0..N {
-                            let operand = term.operand.add(at + v * lanes);
-                            if (v * lanes) % 16 == 0 && term.ahead > 0 {
-                                prefetch(isa, operand.wrapping_add(term.ahead));
+                        for r in 0..ROWS {
+                            for v in 0..V {
+                                let $y = read!(term.operands[r].add(at + v * lanes));
+                                let $x = values[r][v];
+                                values[r][v] = $result;
                             }
-                            let ($x, $y) = (values[v], load::<f32, I>(operand));
-                            values[v] = $result;
                         }
                     } else {
-                        let $y = ops.splat(*term.operand);
-                        for v in 0..N {
-                            let $x = values[v];
-                            values[v] = $result;
+                        for r in 0..ROWS {
+                            let $y = ops.splat(*term.operands[r]);
+                            for v in 0..V {
+                                let $x = values[r][v];
+                                values[r][v] = $result;
+                            }
                         }
                     }
                 };
@@ -222,8 +243,13 @@ unsafe fn on_vectors<I: Isa, const N: usize>(isa: I, terms: &[Term], row: *mut f
                 Arithmetic::AtMost => each!(|x, y| ops.select(y, x, ops.ge(x, y))),
             }
         }
-        for v in 0..N {
-            store::<f32, I>(values[v], row.add(at + v * lanes));
+        for r in 0..ROWS {
+            for v in 0..V {
+                match IS_PART {
+                    true => ops.store_ptr_mask(values[r][v], rows[r].add(at), mask),
+                    false => store::<f32, I>(values[r][v], rows[r].add(at + v * lanes)),
+                }
+            }
         }
     }
 }

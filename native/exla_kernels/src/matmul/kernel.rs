@@ -2,15 +2,16 @@
 
 use std::ops::Range;
 
+use bytemuck::cast_slice;
 use exla_graph::ElementType::{self, *};
 
-use super::contraction::{Contraction, size};
+use super::contraction::{Axis, Contraction, size};
 use super::epilogue::Epilogue;
-use super::pairs;
 use super::schedule::{Factor, Schedule};
 use super::source::{Bf16, Byte, E4M3, E5M2, Half, Nibble, Same, Single};
 use super::sum::Sum;
 use super::thin;
+use super::{inner, pairs};
 use crate::Result;
 use crate::context::block::Block;
 use crate::context::threads::Shared;
@@ -45,6 +46,8 @@ pub struct Matmul {
     summed_in: ElementType,
     result: ElementType,
     count: usize,
+    /// Whether it is one long sum of two runs of `f32`, which has a kernel of its own.
+    is_inner: bool,
     /// It is there if the kernel can have one, and may be empty.
     epilogue: Option<Epilogue>,
 }
@@ -94,6 +97,8 @@ impl Matmul {
         let sides =
             [0, 1].map(|i| Side { stored: factors[i], read_as: read_as[i], span: shape.span(i) });
 
+        let is_inner = (factors, result, count, deep) == ([F32; 2], F32, 1, true)
+            && matches!(shape.depth[..], [Axis { left: 1, right: 1, .. }]);
         let shape =
             if result.is_complex() { shape.of_parts(sides[1].span.end as usize) } else { shape };
         fn plain<T: Sum>(shape: Contraction) -> Schedule<T> {
@@ -122,23 +127,20 @@ impl Matmul {
             }
             _ => None,
         };
-        Self { schedule, sides, summed_in, result, count, epilogue }
+        Self { schedule, sides, summed_in, result, count, is_inner, epilogue }
     }
 
     /// Which kernel runs it, and whether each factor is read where it lies.
     pub fn describe(&self) -> String {
         let method = match &self.schedule {
+            _ if self.is_inner => "inner",
             Typed::Single(schedule) => schedule.method_name(),
             Typed::Double(schedule) => schedule.method_name(),
             Typed::Word(schedule) => schedule.method_name(),
             Typed::Long(schedule) => schedule.method_name(),
         };
         let [left, right] = [0, 1].map(|i| self.sides[i].read_as);
-        let absorbed = match self.epilogue.as_ref().map_or(0, Epilogue::len) {
-            0 => String::new(),
-            1 => ", and 1 op".into(),
-            count => format!(", and {count} ops"),
-        };
+        let absorbed = self.epilogue.as_ref().map(Epilogue::describe).unwrap_or_default();
         format!("{left} by {right} in {}, {method}{absorbed}", self.summed_in)
     }
 
@@ -205,6 +207,14 @@ impl Kernel for Matmul {
                 };
                 schedule.run(factors.map(<[u8]>::as_ptr), outputs[0], Some(&finish))
             };
+        }
+        if self.is_inner {
+            let run = |i: usize| {
+                let Range { start, end } = self.sides[i].span;
+                cast_slice(&factors[i][4 * start as usize..4 * end as usize])
+            };
+            outputs[0].copy_from_slice(&inner::product(run(0), run(1)).to_ne_bytes());
+            return Ok(());
         }
         if self.result == self.summed_in {
             return self.multiply(factors, outputs[0]);

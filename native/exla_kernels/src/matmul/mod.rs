@@ -1,5 +1,5 @@
 //! Matmuls of tensors in any layout and type. A dot product and a convolution are both a
-//! [`Contraction`], and its shape decides which of five kernels runs it.
+//! [`Contraction`], and its shape decides which kernel runs it.
 
 #![expect(
     clippy::needless_range_loop,
@@ -8,11 +8,13 @@
 
 mod contraction;
 mod epilogue;
+mod inner;
 mod kernel;
 mod lanewise;
 mod packed;
 mod pairs;
 mod panels;
+mod recent;
 mod schedule;
 mod source;
 mod streamed;
@@ -22,6 +24,10 @@ mod tiles;
 mod transposed;
 
 pub use self::contraction::{Axis, Contraction};
+pub use self::epilogue::Epilogue;
 pub use self::kernel::Matmul;
+pub use self::packed::Finish;
+pub use self::recent::of_dense;
 pub use self::source::{Bf16, Half, Same, Source};
-pub use self::sum::Sum;
+pub use self::sum::{Sum, tile_width_here};
+pub use self::tiles::{ROWS, Sliver, sweep};

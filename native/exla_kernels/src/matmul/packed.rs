@@ -41,7 +41,7 @@ impl Blocking {
     }
 }
 
-/// It is given the starts of some runs of results whose sums are complete, and their length.
+/// It is given the starts of the same columns of some rows, whose sums are complete, and their number.
 pub type Finish<'a, T> = dyn Fn(&[*mut T], usize) + Sync + 'a;
 
 /// How the two factors are read.

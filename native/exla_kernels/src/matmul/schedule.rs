@@ -222,7 +222,7 @@ impl<T: Sum> Schedule<T> {
             let (m, n) = (size(&shape.rows), size(&shape.columns));
             let each = threads.div_ceil(size(&shape.batch));
             let pieces = n.div_ceil(streamed::MOST_COLUMNS).next_multiple_of(each);
-            let columns = Cut::new(n, pieces, 2 * tile_width_here::<T>());
+            let columns = Cut::new(n, pieces, tile_width_here::<T>());
             (Method::Streamed(factors[1].streamed), [Cut::new(m, 1, 1), Cut::new(k, 1, 1), columns])
         } else if suits_transposing(&shape) && !prefers_pairs {
             let (m, n) = (size(&shape.rows), size(&shape.columns));

@@ -61,31 +61,49 @@ for_each_isa! {
     }
 }
 
-/// Cache lines of the next band to ask for: `count` of them, down a column of lines.
+/// The cache lines of the next band, in the order of memory, which is the fastest to deliver them.
 #[derive(Clone, Copy)]
 struct Ahead {
     next: *const u8,
-    count: usize,
+    /// The lines in a row, those that are left of it, and the bytes from its end to the next row.
+    lines: usize,
+    left: usize,
+    gap: isize,
+    /// How many to ask for at a time. They are spread out, so that few wait for memory at once.
+    burst: usize,
+}
+
+impl Ahead {
+    /// `groups` will each take a burst for every four rows of a band.
+    fn new(first: *const u8, lines: usize, stride: isize, groups: usize) -> Self {
+        let (gap, burst) = (stride - (lines * LINE) as isize, (4 * lines).div_ceil(groups));
+        Self { next: first, lines, left: lines, gap, burst }
+    }
+
+    #[inline(always)]
+    fn take(&mut self) -> *const u8 {
+        let line = self.next;
+        (self.next, self.left) = (line.wrapping_add(LINE), self.left - 1);
+        if self.left == 0 {
+            (self.next, self.left) = (self.next.wrapping_offset(self.gap), self.lines);
+        }
+        line
+    }
 }
 
 #[inline(always)]
 unsafe fn tiles<T: Sum, S: Source<T>, I: Isa, const V: usize>(isa: I, band: &Band<T>) {
     let (width, bytes) = (V * lanes::<T, I>(), band.stride * S::BITS as isize / 8);
-    let groups = 1 + (band.rows - LEADING).div_ceil(ROWS);
+    let groups = band.tiles * (1 + (band.rows - LEADING).div_ceil(ROWS));
     let lines = if band.is_last { 0 } else { (band.tiles * width * S::BITS).div_ceil(8 * LINE) };
-    // The requests are spread over the groups, so that few wait for memory at once.
-    let count =
-        (lines * DEPTH).div_ceil(band.tiles * groups).next_power_of_two().clamp(DEPTH / 4, DEPTH);
-    let (next, mut asked) = (S::address(band.base, band.start + DEPTH as isize * band.stride), 0);
+    let first = S::address(band.base, band.start + DEPTH as isize * band.stride);
+    let (ahead, mut asked) = (&mut Ahead::new(first, lines, bytes, groups), 0);
     for tile in 0..band.tiles {
         let column = ((tile * width) as isize).min(band.last);
         let (sums, mut row) = (band.sums.wrapping_add(tile * band.rows * width), 0);
         while row < band.rows {
-            let (line, depth) = (asked / DEPTH, asked % DEPTH);
-            let next = next.wrapping_offset(depth as isize * bytes).wrapping_add(line * LINE);
-            let is_due = line < lines && line * band.tiles <= (tile + 1) * lines;
-            let ahead = Ahead { next, count: if is_due { count } else { 0 } };
-            asked += ahead.count;
+            ahead.burst = if asked < lines * DEPTH { ahead.burst } else { 0 };
+            asked += ahead.burst * DEPTH / 4;
             let (left, sums) =
                 (band.left.wrapping_add(row * DEPTH), sums.wrapping_add(row * width));
             // SAFETY: the band describes readable rows, and room for the panel and the sums.
@@ -118,10 +136,10 @@ unsafe fn group<
     mut left: *const T,
     column: isize,
     out: *mut T,
-    mut ahead: Ahead,
+    ahead: &mut Ahead,
 ) -> usize {
     let (lanes, mut panel, mut at) = (lanes::<T, I>(), band.panel, band.start + column);
-    let (base, stride) = (band.base, band.stride);
+    let (base, stride, mut lines) = (band.base, band.stride, *ahead);
     let mut sums = [[T::splat(isa, T::ZERO); V]; R];
     // SAFETY: the caller's promise.
     unsafe {
@@ -146,15 +164,13 @@ unsafe fn group<
             }};
         }
         for _ in 0..band.depth / 4 {
-            for _ in 0..ahead.count / (DEPTH / 4) {
-                prefetch_far(isa, ahead.next);
-                ahead.next = ahead.next.wrapping_offset(stride * S::BITS as isize / 8);
-            }
+            (0..lines.burst).for_each(|_| prefetch_far(isa, lines.take()));
             step!();
             step!();
             step!();
             step!();
         }
+        *ahead = lines;
         for _ in 0..band.depth % 4 {
             step!();
         }
@@ -219,6 +235,7 @@ pub unsafe fn run<T: Sum>(
             unsafe { multiply(&band) };
         }
 
+        let mut written = [std::ptr::null_mut(); MOST_ROWS];
         for row in 0..count {
             let first = place(&axes.out_rows, task.rows.start + row) + task.columns.start as isize;
             // SAFETY: the caller's promise.
@@ -227,7 +244,18 @@ pub unsafe fn run<T: Sum>(
                 let end = (tile * rows + row + 1) * width;
                 out.copy_from_slice(&sums[end - out.len()..end]);
             }
-            finish.inspect(|finish| finish(&[out.as_mut_ptr()], columns));
+            written[row] = out.as_mut_ptr();
         }
+        finish.inspect(|finish| finish(&written[..count], columns));
     })
+}
+
+#[test]
+fn the_bursts_ask_for_every_line_of_the_next_band() {
+    for (lines, groups) in [(1, 1), (3, 40), (12, 9), (48, 36), (64, 272)] {
+        let mut ahead = Ahead::new(std::ptr::null(), lines, 8192, groups);
+        let asked = (0..groups * DEPTH / 4 * ahead.burst).map(|_| ahead.take().addr());
+        let band = (0..DEPTH).flat_map(|row| (0..lines).map(move |line| 8192 * row + LINE * line));
+        assert!(asked.take(DEPTH * lines).eq(band), "{lines} lines in {groups} groups");
+    }
 }

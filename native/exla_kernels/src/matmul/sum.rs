@@ -4,7 +4,7 @@ use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, SimdOp};
 
 use crate::number::Number;
-use crate::simd::{Vector, from_lanes, has_many_registers, lane, lanes, totals};
+use crate::simd::{Vector, dispatch, from_lanes, has_many_registers, lane, lanes, totals};
 
 /// A type that products are summed in.
 pub trait Sum: Number {
@@ -111,5 +111,5 @@ pub fn tile_width_here<T>() -> usize {
             tile_width::<u8, I>()
         }
     }
-    Width.dispatch() / size_of::<T>()
+    dispatch(Width) / size_of::<T>()
 }

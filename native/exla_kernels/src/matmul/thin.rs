@@ -79,7 +79,7 @@ macro_rules! in_streams {
 }
 
 /// How far ahead in each stream to ask for, in bytes.
-const AHEAD: usize = 512;
+const AHEAD: usize = 1024;
 
 for_each_isa! {
     unsafe fn by_rows<T: Sum, S: Source<T>; const M>(isa: I, part: &'a Part<'a, T>) {

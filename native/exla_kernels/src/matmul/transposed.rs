@@ -2,6 +2,8 @@
 //! weights. Packing would transpose all of that matrix. So the batch is packed instead, six columns of
 //! the matrix at a time sweep over it, and only the result is transposed.
 
+use smallvec::SmallVec;
+
 use super::contraction::{Matrices, Task};
 use super::packed::Finish;
 use super::panels::{Block, DEPTH_BYTES, LINE, Pack, list_lines};
@@ -110,7 +112,7 @@ pub unsafe fn run<T: Sum>(
         let row = |row| unsafe { std::slice::from_raw_parts_mut(start(row), columns) };
         exla_linalg::transpose(task.rows.clone().map(row), |column| &sums[column * rows..]);
         if let Some(finish) = finish {
-            task.rows.clone().for_each(|row| finish(&[start(row)], columns));
+            finish(&task.rows.clone().map(start).collect::<SmallVec<[_; MOST_ROWS]>>(), columns);
         }
     })
 }

@@ -1,8 +1,10 @@
 //! Slicing and gathering. A read that is out of bounds is clamped, as in XLA. `checks` refuses it first.
 
+use bytemuck::{cast_slice, cast_slice_mut};
 use exla_graph::ElementType::{S64, U64};
 use exla_graph::{Dims, other_axes, pick};
 
+use super::runs::copy_runs;
 use super::shape::{permute, read_view};
 use crate::context::threads::for_chunks;
 use crate::kernel::Strided;
@@ -86,9 +88,9 @@ fn copy_rows(
                     batch.iter_mut().zip(&rows).for_each(|(dst, &row)| *dst = x[row]);
                     continue;
                 }
-                for (target, &row) in batch.chunks_exact_mut(length).zip(&rows) {
-                    target.copy_from_slice(&x[row * length..][..length]);
-                }
+                let (starts, size) = (&mut rows[..batch.len() / length], length * size_of::<T>());
+                starts.iter_mut().for_each(|start| *start *= size);
+                copy_runs(cast_slice(x), starts, size, cast_slice_mut(batch), size);
             }
         });
     }

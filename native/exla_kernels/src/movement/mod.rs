@@ -2,6 +2,7 @@
 
 pub mod indexing;
 pub mod pad;
+mod runs;
 pub mod shape;
 pub mod strided;
 pub mod update;

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::pad::Pad;
 use super::strided::StridedCopy;
-use crate::context::threads::{for_chunks, for_ranges};
+use crate::context::threads::{copy_bytes, for_chunks, for_ranges};
 use crate::kernel::Strided;
 use crate::number::Plain;
 use crate::tensor::{Operand, Scratch, intermediate};
@@ -123,6 +123,16 @@ pub fn concatenate(inputs: &[Input<'_>], axis: usize, out: &mut Output<'_>) -> R
                 [a, b, c] => interleave::<T, 3>([a, b, c].map(Operand::values), out.values()),
                 _ => unreachable!("no more are interleaved"),
             });
+            return Ok(());
+        }
+        if outer == 1 {
+            let mut rest = &mut *out.bytes;
+            for x in inputs {
+                let x = x.to_unpacked(element)?;
+                let part =
+                    rest.split_off_mut(..x.input().bytes.len()).expect("the parts make the whole");
+                copy_bytes(x.input().bytes, part);
+            }
             return Ok(());
         }
         let (whole, mut start) = (View::dense(&[outer, out.ty.count() / outer]), 0);

@@ -2,7 +2,8 @@
 
 use bytemuck::{cast_slice, cast_slice_mut, pod_read_unaligned};
 
-use crate::context::threads::for_chunks;
+use super::runs::copy_runs;
+use crate::context::threads::{Shared, for_chunks, for_each_range};
 use crate::number::Plain;
 use crate::view::{View, merge_together};
 
@@ -59,6 +60,10 @@ impl StridedCopy {
         if let Some(value) = background {
             [before, after].into_iter().for_each(|edge| fill(edge, value));
         }
+        if let (&[(rows, 1, to), (columns, from @ 2.., 1)], None) = (&self.axes[..], background) {
+            let source = &source[self.offsets[0] as usize..];
+            return transpose_in_blocks([rows, columns], (source, from as usize), (target, to));
+        }
         let (size, step, row) = self.axes[0];
         let part = |start: usize, chunk: &mut [T]| {
             let mut axes = self.axes.clone();
@@ -72,6 +77,30 @@ impl StridedCopy {
         let cost = if self.axes[self.axes.len() - 1].1 == 1 { 1 } else { 2 };
         for_chunks(target, if step == 1 { row * BAND } else { row }, cost, part);
     }
+}
+
+/// Each matrix comes with the distance between its rows. A flat one is shared among threads too.
+fn transpose_in_blocks<T: Plain>(
+    [rows, columns]: [usize; 2],
+    (source, from): (&[T], usize),
+    (target, to): (&mut [T], usize),
+) {
+    assert!((rows - 1) * to + columns <= target.len() && columns <= to);
+    let width = columns.div_ceil(columns.div_ceil(16 * BAND)).next_multiple_of(BAND);
+    let (across, target) = (columns.div_ceil(width), Shared::new(target.as_mut_ptr()));
+    let cost = 2 * rows.min(BAND) * columns.min(width);
+    for_each_range(rows.div_ceil(BAND) * across, cost, &|blocks| {
+        for block in blocks {
+            let (top, left) = (block / across * BAND, block % across * width);
+            let (first, length) = (top * to + left, width.min(columns - left));
+            // SAFETY: the block is inside the target, and goes to one task.
+            let row = |i: usize| unsafe {
+                std::slice::from_raw_parts_mut(target.at((first + i * to) as isize), length)
+            };
+            let lines = (0..BAND.min(rows - top)).map(row);
+            exla_linalg::transpose(lines, |j| &source[(left + j) * from + top..]);
+        }
+    });
 }
 
 /// How far a copy reaches in its target.
@@ -134,6 +163,18 @@ fn copy<T: Plain>(axes: &[Axis], offset: isize, source: &[T], out: &mut [T]) {
         [(rows, 1, to), (columns, from, 1)] if from > 1 && rows * columns >= 64 => {
             let rows = out.chunks_mut(to).take(rows).map(|row| &mut row[..columns]);
             exla_linalg::transpose(rows, |j| &source[at(j, from) as usize..]);
+        }
+        [(rows, from, to), (columns, 1, 1)] if size_of::<T>() * columns >= 64 => {
+            let (width, mut starts) = (size_of::<T>(), [0; BAND]);
+            for first in (0..rows).step_by(BAND) {
+                let starts = &mut starts[..BAND.min(rows - first)];
+                starts
+                    .iter_mut()
+                    .zip(first..)
+                    .for_each(|(start, i)| *start = at(i, from) as usize * width);
+                let out = cast_slice_mut(&mut out[first * to..]);
+                copy_runs(cast_slice(source), starts, columns * width, out, to * width);
+            }
         }
         [(rows, from, to), (columns, stride, 1)] => (0..rows)
             .for_each(|i| read_run(source, at(i, from), stride, &mut out[i * to..][..columns])),

@@ -1,10 +1,10 @@
 //! Softmax, a row at a time, so that its passes stay in the cache.
 
-use rten_simd::SimdOp;
 use rten_vecmath::Softmax;
 
 use crate::context::threads::for_chunks;
 use crate::number::as_uninit;
+use crate::simd::dispatch;
 use crate::{Input, Output};
 
 /// Works along the last axis. Both tensors must be `f32`, and of one shape with an axis.
@@ -14,7 +14,7 @@ pub fn softmax(x: Input<'_>, out: &mut Output<'_>) {
         let rows = x.values::<f32>()[start..].chunks_exact(length);
         for (out, row) in chunk.chunks_exact_mut(length).zip(rows) {
             // SAFETY: it writes only initialized values.
-            Softmax::new(row, unsafe { as_uninit(out) }).dispatch();
+            dispatch(Softmax::new(row, unsafe { as_uninit(out) }));
         }
     });
 }

@@ -102,7 +102,7 @@ fn reduce<T: Number>(
                 let rows = &x[start * length..][..chunk.len() * length];
                 return along(cast_slice(rows), cast_slice_mut(chunk));
             }
-            vectorized!(for (dsts, index) in chunk.chunks_exact_mut(inner).zip(start / inner..) {
+            vectorized!(widest if T::IS_FLOAT, for (dsts, index) in chunk.chunks_exact_mut(inner).zip(start / inner..) {
                 let (row, first) =
                     if blocks == 1 { (index, 0) } else { (index / blocks, index % blocks * block) };
                 let part =

@@ -1,9 +1,11 @@
 //! The position of the largest or smallest element. The last NaN beats all.
 
+use bytemuck::{bytes_of_mut, cast_slice};
 use exla_graph::ElementType::{F32, S64};
-use exla_graph::Extreme;
+use exla_graph::{Extreme, Reducer};
 
-use super::rows::extreme;
+use super::rows::{RowReducer, row_reducer};
+use super::singles::{self, Largest, Smallest};
 use crate::Result;
 use crate::context::threads::for_chunks;
 use crate::number::Number;
@@ -15,6 +17,8 @@ const BLOCK: usize = 4096;
 const TILE: usize = 1 << 18;
 /// Shorter rows are not worth vectors.
 const SHORT_ROW: usize = 24;
+/// Up to this length, reading a row of `f32` twice beats a search whose end is hard to foresee.
+const READ_TWICE_UP_TO: usize = 512;
 /// How many columns are followed together.
 const BAND: usize = 256;
 
@@ -43,11 +47,37 @@ fn whole(
 ) -> Result<()> {
     let element = x.ty.element().working();
     let x = x.to(element)?;
+    if let (F32, [_, length @ ..=READ_TWICE_UP_TO, 1]) = (element, shape) {
+        in_rows_of_singles(extreme, x.values(), length, last_tie, out);
+        return Ok(());
+    }
     with_number!(element, T => match extreme {
-        Extreme::Max => typed(x.values(), shape, last_tie, out, T::larger, |a: T, b| a > b),
-        Extreme::Min => typed(x.values(), shape, last_tie, out, T::smaller, |a: T, b| a < b),
+        Extreme::Max => typed(x.values(), shape, last_tie, out, row_reducer(Reducer::Max, element), |a: T, b| a > b),
+        Extreme::Min => typed(x.values(), shape, last_tie, out, row_reducer(Reducer::Min, element), |a: T, b| a < b),
     });
     Ok(())
+}
+
+fn in_rows_of_singles(extreme: Extreme, x: &[f32], length: usize, last_tie: bool, out: &mut [i64]) {
+    let positions = match (extreme, last_tie) {
+        (Extreme::Max, false) => singles::positions::<Largest, Smallest>,
+        (Extreme::Max, true) => singles::positions::<Largest, Largest>,
+        (Extreme::Min, false) => singles::positions::<Smallest, Smallest>,
+        (Extreme::Min, true) => singles::positions::<Smallest, Largest>,
+    };
+    let beats = |a: f32, b: f32| if extreme == Extreme::Max { a > b } else { a < b };
+    for_chunks(out, 4, length + 16, |start, chunk| {
+        let rows = &x[start * length..][..chunk.len() * length];
+        positions(rows, chunk, &|row| one_by_one(row, (last_tie, beats)))
+    });
+}
+
+#[inline(always)]
+fn one_by_one<T: Number>(row: &[T], order: (bool, impl Fn(T, T) -> bool + Copy)) -> i64 {
+    let better = |best: (T, i64), next: (T, i64)| {
+        std::hint::select_unpredictable(wins(next.0, best.0, order), next, best)
+    };
+    row.iter().copied().zip(0..).fold((row[0], 0), better).1
 }
 
 /// Widens narrow floats a tile at a time. A tile has whole slabs, or some rows of one slab.
@@ -87,22 +117,23 @@ fn typed<T: Number>(
     [_, length, inner]: [usize; 3],
     last_tie: bool,
     out: &mut [i64],
-    combine: impl Fn(T, T) -> T + Sync + Copy,
+    along: RowReducer,
     beats: impl Fn(T, T) -> bool + Sync + Copy,
 ) {
     let wins = |value: T, best: T| wins(value, best, (last_tie, beats));
     if inner == 1 && length < SHORT_ROW {
         return for_chunks(out, 1, 2 * length, |start, chunk| {
             for (dst, row) in chunk.iter_mut().zip(x[start * length..].chunks_exact(length)) {
-                let better = |best: (T, i64), next: (T, i64)| {
-                    std::hint::select_unpredictable(wins(next.0, best.0), next, best)
-                };
-                *dst = row.iter().copied().zip(0..).fold((row[0], 0), better).1;
+                *dst = one_by_one(row, (last_tie, beats));
             }
         });
     }
     if inner == 1 {
-        let extreme_of = |block: &[T]| vectorized!(extreme(block, combine, beats));
+        let extreme_of = |block: &[T]| {
+            let mut found = T::ZERO;
+            along(cast_slice(block), bytes_of_mut(&mut found));
+            found
+        };
         return for_chunks(out, 1, length, |start, chunk| {
             for (dst, row) in chunk.iter_mut().zip(x[start * length..].chunks_exact(length)) {
                 let mut extremes =

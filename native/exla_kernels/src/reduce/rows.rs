@@ -1,8 +1,10 @@
 //! Reductions of elements that follow each other in memory.
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use exla_graph::{ElementType, Reducer};
+use exla_graph::ElementType::{self, F32};
+use exla_graph::Reducer;
 
+use super::singles::{self, Combine, Largest, Smallest};
 use crate::number::Number;
 
 pub const LANES: usize = 32;
@@ -15,12 +17,19 @@ pub fn row_reducer(reducer: Reducer, element: ElementType) -> RowReducer {
     fn rows<T: Number>(x: &[u8], out: &mut [u8], reduce: impl Fn(&[T]) -> T) {
         let (x, out): (&[T], &mut [T]) = (cast_slice(x), cast_slice_mut(out));
         let rows = x.chunks_exact(if out.len() == 1 { x.len() } else { x.len() / out.len() });
-        vectorized!(widest if T::IS_FLOAT && size_of::<T>() == 4, for (dst, row) in out.iter_mut().zip(rows) {
+        vectorized!(for (dst, row) in out.iter_mut().zip(rows) {
             *dst = reduce(row);
         })
     }
+    fn singles<C: Combine>(x: &[u8], out: &mut [u8], combine: impl Fn(f32, f32) -> f32) {
+        let exactly = |row: &[f32]| vectorized!(along(row, row[0], &combine));
+        singles::extremes::<C>(cast_slice(x), cast_slice_mut(out), &exactly)
+    }
     use Reducer::*;
     with_numeric!(element, T => match reducer {
+        Sum if element == F32 => |x, out| singles::sums(cast_slice(x), cast_slice_mut(out)),
+        Max if element == F32 => |x, out| singles::<Largest>(x, out, f32::larger),
+        Min if element == F32 => |x, out| singles::<Smallest>(x, out, f32::smaller),
         Sum => |x, out| rows(x, out, #[inline(always)] |row| along(row, T::ZERO, T::plus)),
         Product => |x, out| rows(x, out, #[inline(always)] |row| along(row, T::ONE, T::times)),
         Max | Any => |x, out| rows(x, out, #[inline(always)] |row| extreme(row, T::larger, |a: T, b| a > b)),
@@ -71,4 +80,12 @@ fn along<T: Number>(x: &[T], identity: T, combine: impl Fn(T, T) -> T) -> T {
         total = combine(combine(four[0], four[2]), combine(four[1], four[3]));
     }
     rest.iter().fold(total, |total, &value| combine(total, value))
+}
+
+#[test]
+fn rows_of_singles_are_summed_four_at_a_time() {
+    // Each way adds in an order of its own, and here only one of them keeps the ones.
+    let (row, mut sum) = ([1e8, -1e8, 1.0, 1.0, 0.0, 0.0, 0.0, 0.0], [0f32]);
+    row_reducer(Reducer::Sum, F32)(cast_slice::<f32, _>(&row), cast_slice_mut(&mut sum));
+    assert_eq!([sum[0], along(&row, 0.0, f32::plus)], [2.0, 0.0]);
 }

@@ -1,5 +1,6 @@
 //! Sort, argsort and top-k.
 
+mod lanewise;
 mod network;
 mod radix;
 mod rows;

@@ -2,6 +2,7 @@
 
 use bytemuck::{bytes_of, cast_slice_mut};
 
+use super::lanewise::{LANES, Network};
 use super::{radix, words};
 use crate::Result;
 use crate::context::threads::{Shared, for_ranges};
@@ -39,27 +40,24 @@ fn by_digits(length: usize, bits: usize) -> bool {
 
 type RowTask<'a, T> = dyn Fn(usize, &mut [T], &mut [u8]) + Sync + 'a;
 
-/// Calls `task(index, row, workspace)` on each row of `out`, which has `rows` of them.
+/// Calls `task(index, row, workspace)` on each row of `out`. All but the last have `length` elements.
 fn for_rows<T: Plain>(
     out: &mut [T],
-    rows: usize,
+    length: usize,
     cost: usize,
     bytes: usize,
     task: &RowTask<'_, T>,
 ) -> Result<()> {
-    let (length, start) = (out.len() / rows, Shared::new(out.as_mut_ptr()));
-    for_ranges(rows, cost, &|rows| {
+    let (count, start) = (out.len(), Shared::new(out.as_mut_ptr()));
+    for_ranges(count.div_ceil(length), cost, &|rows| {
         with_workspace(Workspace::size_of::<u8>(bytes), |mut space| {
             let space = space.take(bytes);
-            for row in rows {
+            for index in rows {
+                let (first, length) = (index * length, length.min(count - index * length));
                 // SAFETY: each row is inside `out`, and goes to one task.
-                task(
-                    row,
-                    unsafe {
-                        std::slice::from_raw_parts_mut(start.at((row * length) as isize), length)
-                    },
-                    space,
-                );
+                let row =
+                    unsafe { std::slice::from_raw_parts_mut(start.at(first as isize), length) };
+                task(index, row, space);
             }
         })
     })
@@ -90,11 +88,19 @@ fn sort_keys<T: Number, Key: Plain + Ord + Into<u64>>(
     narrow: impl Fn(u64) -> Key + Sync,
 ) -> Result<()> {
     let flip = if descending { u64::MAX >> (64 - 8 * size_of::<T>()) } else { 0 };
-    let spare = if size_of::<T>() == 4 { words::spare_length(length) } else { length };
-    for_rows(out, x.len() / length, 16 * length, spare * size_of::<T>(), &|index, row, spare| {
+    let network = (size_of::<T>() == 4).then(|| Network::new(x.len() / length, length)).flatten();
+    let (length, spare) = match network {
+        Some(_) => (LANES * length, LANES * length),
+        None if size_of::<T>() == 4 => (length, words::spare_length(length)),
+        None => (length, length),
+    };
+    for_rows(out, length, 16 * length, spare * size_of::<T>(), &|index, row, spare| {
         let pairs = row.iter_mut().zip(&x[index * length..]);
-        vectorized!(pairs.for_each(|(key, value)| *key = narrow(value.sort_key() ^ flip)));
-        sort_plain(row, cast_slice_mut(spare));
+        vectorized!(widest if size_of::<T>() == 4, pairs.for_each(|(key, value)| *key = narrow(value.sort_key() ^ flip)));
+        match &network {
+            Some(network) => network.sort(cast_slice_mut(row), cast_slice_mut(spare)),
+            None => sort_plain(row, cast_slice_mut(spare)),
+        }
         vectorized!(for key in row.iter_mut() {
             *key = bytemuck::cast(T::of_sort_key((*key).into() ^ flip));
         });
@@ -141,7 +147,7 @@ fn order_by<P: Pair>(
     let cost = 2 * length + 32 * kept;
     for_rows(
         out,
-        rows,
+        kept,
         cost,
         room * size_of::<P>() * if radix { 2 } else { 1 },
         &|index, order, space| {

@@ -48,7 +48,7 @@ fn attend(
     let scale = Strided { element: F32, view: View::dense(&[]) };
     let operands =
         [by_head(&query), by_head(&key), by_head(&value), scale, Strided::dense(&biases.ty)];
-    let kernel = Attention::new(&operands, F32);
+    let kernel = Attention::new(&operands, F32, None);
     let mut out = numbers(element, &[batch, queries, heads, width], 0);
     let mut scale = Block::new(4).unwrap();
     scale.copy_from_slice(&SCALE.to_ne_bytes());

@@ -8,3 +8,4 @@ mod movement;
 mod ordering;
 mod quantized;
 mod support;
+mod winograd;

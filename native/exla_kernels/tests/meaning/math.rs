@@ -41,7 +41,8 @@ fn assert_near(what: &str, x: &[f64], actual: &[f64], expected: &[f64], toleranc
 #[test]
 fn vector_functions_agree_with_the_library() {
     type Exact = fn(f64) -> f64;
-    let singles: [(Unary, Exact); 14] = [
+    let singles: [(Unary, Exact); 15] = [
+        (Unary::Tanh, f64::tanh),
         (Unary::Erf, libm::erf),
         (Unary::Sin, f64::sin),
         (Unary::Cos, f64::cos),

@@ -351,3 +351,16 @@ fn a_deep_product_keeps_its_digits() {
         );
     }
 }
+
+#[test]
+fn a_long_inner_product_has_a_kernel_of_its_own() {
+    for (k, method) in
+        [(32_767, "f32, thin, by columns"), (32_768, "f64, inner"), (70_001, "f64, inner")]
+    {
+        let (op, [a, b]) =
+            (dot(&[0], &[0], &[]), [1, 2].map(|seed| Tensor::small(F32, &[k], seed)));
+        assert_eq!(kernel_name(&op, [&a, &b]), format!("dot (f32 by f32 in {method})"));
+        let expected: f64 = a.values().iter().zip(b.values()).map(|(x, y)| x * y).sum();
+        assert_eq!(apply_as(&op, &[&a, &b], None).values(), [expected]);
+    }
+}

@@ -167,3 +167,32 @@ fn a_large_scatter_makes_its_updates_in_order() {
         assert!(apply(&op, &[&x, &indices, &updates]).values() == expected);
     }
 }
+
+#[test]
+fn flat_tall_and_ragged_matrices_are_transposed() {
+    let sides = [[9, 5003], [5003, 9], [7, 300], [65, 1025], [71, 72], [200, 2100]];
+    for (element, [rows, columns]) in
+        [S8, BF16, F32, F64].into_iter().flat_map(|e| sides.map(|s| (e, s)))
+    {
+        let x = Tensor::new(element, &[rows, columns], |i| (i % 127) as f64);
+        let expected = (0..rows * columns).map(|i| ((i % rows * columns + i / rows) % 127) as f64);
+        let turned = apply(&Op::Transpose { axes: [1, 0][..].into() }, &[&x]).values();
+        assert!(turned.into_iter().eq(expected), "{rows} by {columns} of {element}");
+    }
+}
+
+#[test]
+fn runs_of_every_length_are_copied_to_any_address() {
+    for length in (60..200).chain([32_767, 32_768]) {
+        let x = Tensor::new(U8, &[3, 5, length], |i| (i % 251) as f64);
+        let (values, rows) = (x.values(), Tensor::new(S32, &[4], |i| [2.0, 0.0, 2.0, 1.0][i]));
+        let run = |i: usize, j: usize| &values[(5 * i + j) * length..][..length];
+        let swapped: Vec<_> = (0..15).map(|at| run(at % 3, at / 3)).collect();
+        assert!(
+            apply(&Op::Transpose { axes: [1, 0, 2][..].into() }, &[&x]).values()
+                == swapped.concat()
+        );
+        let taken: Vec<_> = (0..12).map(|at| run(at / 4, [2, 0, 2, 1][at % 4])).collect();
+        assert!(apply(&Op::Take { axis: 1 }, &[&x, &rows]).values() == taken.concat());
+    }
+}

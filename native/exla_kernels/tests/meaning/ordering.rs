@@ -139,3 +139,67 @@ fn running_sums_start_afresh_in_each_row() {
         assert!(apply(&op, &[&x]).values() == expected, "{rows} rows of {length}");
     }
 }
+
+#[test]
+fn many_short_rows_are_sorted_at_every_length() {
+    let scattered =
+        |i: usize| ((i as u64).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 55) as f64 - 256.0;
+    for length in (1..=70).chain([127, 128, 129, 255, 257, 384, 385]) {
+        let (x, descending) =
+            (Tensor::new(F32, &[32 + length % 17, length], scattered), length % 3 == 0);
+        let mut expected = x.values();
+        for row in expected.chunks_mut(length) {
+            row.sort_by(|a, b| if descending { b.total_cmp(a) } else { a.total_cmp(b) });
+        }
+        assert!(apply(&Op::Sort { axis: 1, descending }, &[&x]).values() == expected, "{length}");
+    }
+}
+
+#[test]
+fn rows_of_every_length_have_their_sums_extremes_and_positions() {
+    for (length, odd) in
+        (2..=140).chain([511, 512, 513]).flat_map(|length| SPECIAL.map(|odd| (length, odd)))
+    {
+        // The rows are in turn below zero and above it, and one of them has the odd value twice.
+        let (rows, at) = (1 + length % 9, length / 2);
+        let x = Tensor::new(F32, &[rows, length], |i| {
+            match i / length == rows / 2 && [at, length - 1].contains(&(i % length)) {
+                true => odd,
+                false => ((i * i + i / 3) % 11 + 1) as f64 * [-1.0, 1.0][i / length % 2],
+            }
+        });
+        let values = x.values();
+        let reduced = |reducer| {
+            bits(
+                apply(&Op::Reduce { reducer, axes: [1][..].into(), keep_axes: false }, &[&x])
+                    .values(),
+            )
+        };
+        let sums = values.chunks(length).map(|row| row.iter().fold(0.0, |a, b| a + b));
+        assert_eq!(reduced(Reducer::Sum), bits(sums), "{length} {odd}");
+        for (reducer, extreme, wanted) in [
+            (Reducer::Max, Extreme::Max, Ordering::Greater),
+            (Reducer::Min, Extreme::Min, Ordering::Less),
+        ] {
+            let fold = |row: &[f64]| row.iter().fold(row[0], |a, &b| extreme_of(a, b, wanted));
+            assert_eq!(reduced(reducer), bits(values.chunks(length).map(fold)), "{length} {odd}");
+            for last_tie in [false, true] {
+                let wins = |value: f64, best: f64| {
+                    value.partial_cmp(&best) == Some(wanted)
+                        || value.is_nan()
+                        || (last_tie && value == best)
+                };
+                let position = |row: &[f64]| {
+                    (0..length)
+                        .reduce(|best, i| if wins(row[i], row[best]) { i } else { best })
+                        .unwrap() as f64
+                };
+                let op = Op::ArgReduce { extreme, axis: Some(1), keep_axis: false, last_tie };
+                assert!(
+                    apply(&op, &[&x]).values().into_iter().eq(values.chunks(length).map(position)),
+                    "{length} {odd}"
+                );
+            }
+        }
+    }
+}

@@ -60,6 +60,65 @@ defmodule EXLA.Test.Programs.Generator do
     Program.prune(program)
   end
 
+  @doc "A program around a convolution that is large enough for Winograd's method."
+  @spec around_a_convolution(integer) :: Program.t()
+  def around_a_convolution(seed) do
+    around(seed, fn ->
+      [channels, filters] = for _ <- 1..2, do: one_of([32, 48, 80])
+      [height, width] = for _ <- 1..2, do: between(9, 14)
+
+      {shape, order} =
+        one_of([
+          {{1, channels, height, width}, [0, 1, 2, 3]},
+          {{2, height, width, channels}, [0, 3, 1, 2]}
+        ])
+
+      # Zeros among the taps send it back to the direct method.
+      taps = for _ <- 1..53, do: one_of([between(1, 12), between(-12, -1)]) / 4
+      kernel = {filters, channels, 3, 3}
+      kernel = if chance?(80), do: input({:f, 32}, kernel, taps), else: input({:f, 32}, kernel)
+
+      op(:conv, [input({:f, 32}, shape), kernel],
+        padding: for(_ <- 1..2, do: {between(0, 2), between(0, 2)}),
+        strides: [1, 1],
+        input_dilation: [1, 1],
+        kernel_dilation: [1, 1],
+        input_permutation: order,
+        kernel_permutation: [0, 1, 2, 3],
+        feature_group_size: 1,
+        batch_group_size: 1,
+        output_permutation: order
+      )
+    end)
+  end
+
+  @doc "A program around many short rows, for the kernels that take several of those at once."
+  @spec around_short_rows(integer) :: Program.t()
+  def around_short_rows(seed) do
+    around(seed, fn ->
+      x = input({:f, 32}, {between(32, 300), between(2, 130)})
+      op(:sort, [x], axis: 1, direction: one_of([:asc, :desc]))
+      op(one_of([:argmax, :argmin]), [x], axis: 1, tie_break: one_of([:low, :high]))
+      op(:dot, for(_ <- 1..2, do: input(x.type, {40_000})), contract_axes: {[0], [0]})
+      op(:take, [op(:transpose, [x], []), input({:s, 32}, {3}, [1, 0, 1])], axis: 0)
+      op(one_of([:sum, :reduce_max, :reduce_min]), [x], axes: [1], keep_axes: true)
+    end)
+  end
+
+  defp around(seed, core) do
+    start(seed)
+    set_style(%{random_style() | type: {:f, 32}})
+
+    {program, _} =
+      block([], fn [] ->
+        core.()
+        grow(ops() + between(1, 6))
+        unused()
+      end)
+
+    Program.prune(program)
+  end
+
   # Each value comes into the loop either from outside or as state that never changes.
   defp read_in_a_loop(values, times) do
     types = Enum.map(values, &{&1.type, &1.shape})

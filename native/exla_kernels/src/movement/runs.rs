@@ -1,0 +1,42 @@
+//! Copies runs of bytes. For runs of up to some pages, a loop over vectors beats calling the C library.
+
+use crate::simd::{for_each_isa, lanes, load, prefetch, store};
+
+const LINE: usize = 64;
+/// The lengths that the loop is for.
+const LOOPED: std::ops::Range<usize> = LINE..32 << 10;
+/// How much of the next run to ask for. The processor finds the rest by itself.
+const AHEAD: usize = 16 * LINE;
+
+/// Copies `length` bytes from each of `starts` to places in `out` that are `apart`.
+pub fn copy_runs(source: &[u8], starts: &[usize], length: usize, out: &mut [u8], apart: usize) {
+    if LOOPED.contains(&length) {
+        // SAFETY: no vector is longer than a line.
+        return unsafe { in_vectors(source, starts, length, out, apart) };
+    }
+    for (index, &start) in starts.iter().enumerate() {
+        out[index * apart..][..length].copy_from_slice(&source[start..][..length]);
+    }
+}
+
+for_each_isa! {
+    /// A run must be at least as long as a vector.
+    unsafe fn in_vectors<>(isa: I, source: &'a [u8], starts: &'a [usize], length: usize, out: &'a mut [u8], apart: usize) {
+        let width = lanes::<u8, I>();
+        for (index, &start) in starts.iter().enumerate() {
+            let (from, to) = (source[start..][..length].as_ptr(), out[index * apart..][..length].as_mut_ptr());
+            let next = source.as_ptr().wrapping_add(*starts.get(index + 1).unwrap_or(&start));
+            // The first and the last vector overlap the others, whose stores are aligned.
+            store::<u8, I>(load::<u8, I>(from), to);
+            let mut at = width - to.addr() % width;
+            while at + width < length {
+                if at < AHEAD {
+                    prefetch(isa, next.wrapping_add(at));
+                }
+                store::<u8, I>(load::<u8, I>(from.add(at)), to.add(at));
+                at += width;
+            }
+            store::<u8, I>(load::<u8, I>(from.add(length - width)), to.add(length - width));
+        }
+    }
+}
