@@ -57,7 +57,7 @@ pub fn run(problem: &Problem<'_>) -> Result<()> {
         BLOCK * depth,
         BLOCK * pitch,
         BLOCK * VECTORS * WIDEST,
-        BLOCK.max(depth).max(width),
+        BLOCK,
     ];
     let size = counts.map(Workspace::size_of::<f32>).iter().sum();
     let cost = (piece * (depth + width) / 4).saturating_mul(keys);
@@ -89,7 +89,7 @@ struct Memory<'a> {
     sums: &'a mut [f32],
     /// For each tile, the largest score of each lane so far, and then the total of its weights.
     statistics: &'a mut [f32],
-    /// One block.
+    /// One block. Before the first and after the last, they hold a tile's queries and results.
     keys: &'a mut [f32],
     values: &'a mut [f32],
     /// A row of one tile's lanes for each key.
@@ -117,12 +117,11 @@ for_each_isa! {
             problem.query.prefetch(isa, queries[lane]);
         }
         for tile in tiles(count, lanes) {
-            for lane in tile.clone() {
-                let [batch, query_head, at] = queries[lane];
-                problem.query.read([batch, query_head], at..at + 1, 0..depth, (memory.line, 0));
-                let column = memory.queries[tile.start * depth + lane - tile.start..].iter_mut();
-                column.step_by(tile.len()).zip(&memory.line[..depth]).for_each(|(dst, &x)| *dst = x);
+            for (row, &[batch, query_head, at]) in memory.keys.chunks_exact_mut(depth).zip(&queries[tile.clone()]) {
+                problem.query.read([batch, query_head], at..at + 1, 0..depth, (row, 0));
             }
+            let features = memory.queries[tile.start * depth..tile.end * depth].chunks_exact_mut(tile.len());
+            exla_linalg::transpose(features, |lane| &memory.keys[lane * depth..]);
             let (largest, totals) = memory.statistics[2 * tile.start..2 * tile.end].split_at_mut(tile.len());
             largest.fill(NO_SCORE);
             totals.fill(0.0);
@@ -162,10 +161,10 @@ for_each_isa! {
             for row in sums.chunks_exact_mut(tile.len()) {
                 row.iter_mut().zip(totals).for_each(|(sum, total)| *sum /= total);
             }
-            for lane in tile.start..tile.end.min(count) {
-                let column = sums[lane - tile.start..].iter().step_by(tile.len());
-                memory.line.iter_mut().zip(column).for_each(|(dst, &x)| *dst = x);
-                problem.write(queries[lane], memory.line);
+            let results = &mut memory.values[..tile.len() * width];
+            exla_linalg::transpose(results.chunks_exact_mut(width), |feature| &sums[feature * tile.len()..]);
+            for (&query, result) in queries[tile.start..count].iter().zip(results.chunks_exact(width)) {
+                problem.write(query, result);
             }
         }
     }

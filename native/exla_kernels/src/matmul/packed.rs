@@ -15,23 +15,23 @@ use crate::context::workspace::{Workspace, with_workspace};
 use crate::view::places;
 
 /// About the bytes of the packed block.
-const BLOCK_BYTES: usize = 192 << 10;
+const BLOCK_BYTES: usize = 96 << 10;
 
 /// The most rows for which reading the right factor from memory is much of the work.
-pub const FEW_ROWS: usize = 128;
+const FEW_ROWS: usize = 128;
 
 /// How a task's part of the right factor is cut into blocks.
 #[derive(Clone, Copy)]
 pub struct Blocking {
     depth: usize,
-    pub width: usize,
+    width: usize,
 }
 
 impl Blocking {
     /// With few rows, the cache must also hold the next block, which arrives during the sweeps.
     pub fn new<T>(rows: usize, depth: usize) -> Self {
         let (depth_bytes, bytes) = match rows <= FEW_ROWS {
-            true => (DEPTH_BYTES / 2, BLOCK_BYTES / 4),
+            true => (DEPTH_BYTES / 2, BLOCK_BYTES / 2),
             false => (DEPTH_BYTES, BLOCK_BYTES),
         };
         let depth =

@@ -27,6 +27,9 @@ const PAIRS_FROM: usize = 33;
 const MOST_PARTIAL_SUMS: usize = 4 << 20;
 /// About the bytes of a matrix that stay in the cache while groups of rows take turns at them.
 const TURN_BYTES: usize = 128 << 10;
+/// The most rows in a task of the packed kernel, and how many take as long as packing their blocks.
+const MOST_PACKED_ROWS: usize = 1024;
+const PACKING_ROWS: usize = 32;
 /// The fewest multiplications that are worth a task.
 const TASK_WORK: usize = 1 << 18;
 
@@ -369,34 +372,28 @@ fn packed_cuts<T>([m, k, n]: [usize; 3], batch: usize, threads: usize) -> (Block
     let parts = parts.min(MOST_PARTIAL_SUMS / (batch * m * n)).max(1);
     let work = (m * n).saturating_mul(k) / parts;
     let blocking = Blocking::new::<T>(m, k.div_ceil(parts));
-    // A task waits for its first block, so with few rows there are few tasks, of many blocks each.
-    let (for_each_thread, mut across) = match m <= packed::FEW_ROWS {
-        true => ((work / (64 * TASK_WORK * threads)).clamp(1, 4), 1),
-        false => (4, n.div_ceil(blocking.width)),
+    // A task waits for its first block, and packs its blocks anew. So there are few tasks, but for a
+    // large matmul enough that a slow thread can take fewer.
+    let (others, for_each_thread) =
+        (batch * parts, (work / (128 * TASK_WORK * threads)).clamp(1, 4));
+    let most = if threads == 1 { 1 } else { (work / TASK_WORK).max(1) };
+    let wanted = (for_each_thread * threads).div_ceil(others).min(most);
+    let even = (wanted..=most).find(|count| (count * others).is_multiple_of(threads));
+    let cuts = |(count, across): (usize, usize)| {
+        let down = (count / across).max(m.div_ceil(MOST_PACKED_ROWS));
+        [Cut::new(m, down, tiles::ROWS), Cut::new(n, across, width)]
     };
-    let wanted = if threads == 1 {
-        1
-    } else {
-        (work / TASK_WORK).min((for_each_thread * threads).div_ceil(batch * parts))
+    let time = |[rows, columns]: &[Cut; 2]| {
+        let rounds = (others * rows.count * columns.count).div_ceil(threads);
+        rounds.saturating_mul((rows.piece + PACKING_ROWS) * columns.piece.min(n))
     };
-    let mut down = m.div_ceil(1024);
-    // Each task packs its block anew, so rows are split only while many are left to share that work.
-    let mut split = |stop: &dyn Fn(usize) -> bool| {
-        while !stop(across * down) {
-            match (m / (down + 1), n / (across + 1)) {
-                (rows, columns) if rows >= 192 && rows >= 2 * columns => down += 1,
-                (_, columns) if columns >= 2 * width => across += 1,
-                (rows, _) if rows >= 4 * tiles::ROWS => down += 1,
-                _ => break,
-            }
-        }
-    };
-    split(&|tasks| tasks >= wanted);
-    // A few tasks must divide evenly among the threads.
-    split(&|tasks| {
-        wanted <= 1 || tasks >= 8 * threads || (tasks * batch * parts).is_multiple_of(threads)
+    let grids = [wanted].into_iter().chain(even).flat_map(|count| {
+        (1..=count)
+            .filter(move |across| count.is_multiple_of(*across))
+            .map(move |across| (count, across))
     });
-    (blocking, [Cut::new(m, down, tiles::ROWS), Cut::new(k, parts, 2), Cut::new(n, across, width)])
+    let [rows, columns] = grids.map(cuts).min_by_key(time).expect("one task is wanted");
+    (blocking, [rows, Cut::new(k, parts, 2), columns])
 }
 
 /// Adds whole results pairwise, so that the error grows only with the logarithm of their number.
@@ -421,4 +418,15 @@ fn add_parts<T: Sum>(parts: &[T], out: &mut [T]) {
             add(&parts[start..], stride, count, chunk);
         }
     });
+}
+
+#[test]
+fn a_packed_matmul_has_few_tasks_of_one_size() {
+    let counts =
+        |sizes, batch, threads| packed_cuts::<f32>(sizes, batch, threads).1.map(|cut| cut.count);
+    assert_eq!(counts([196, 1024, 256], 1, 2), [1, 1, 2]);
+    assert_eq!(counts([800, 400, 64], 1, 2), [2, 1, 1]);
+    assert_eq!(counts([512, 384, 1536], 1, 2), [1, 1, 8]);
+    assert_eq!(counts([256, 64, 256], 3, 2), [1, 1, 2]);
+    assert_eq!(counts([32, 32, 32], 1, 2), [1; 3]);
 }

@@ -114,7 +114,7 @@ pub fn reduce(reducer: Reducer, x: Input<'_>, window: &Window, out: &mut Output<
             windows.for_runs(out.values::<T>(), |start, stride, run| {
                 let spare = &mut [identity; RUN][..run.len()];
                 run.fill(identity);
-                vectorized!(for offset in cast_slice::<_, isize>(&windows.taps) {
+                vectorized!(widest if size_of::<T>() == 4, for offset in cast_slice::<_, isize>(&windows.taps) {
                     let values = tap(x, start + offset, stride, spare);
                     run.iter_mut().zip(values).for_each(|(total, &value)| *total = combine(*total, value));
                 })
