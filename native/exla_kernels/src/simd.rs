@@ -3,7 +3,7 @@
 use std::mem::MaybeUninit;
 
 use rten_simd::ops::{BitOps, NumOps};
-use rten_simd::{Isa, SimdOp};
+use rten_simd::{Isa, Simd, SimdOp};
 
 /// A register. `rten-simd` has no 64-bit lanes, so its `f32` vector holds the bits of any type.
 pub type Vector<I> = <I as Isa>::F32;
@@ -50,6 +50,15 @@ pub unsafe fn load<T, I: Isa>(address: *const T) -> Vector<I> {
 pub unsafe fn store<T, I: Isa>(vector: Vector<I>, address: *mut T) {
     // SAFETY: the caller's promise.
     unsafe { address.cast::<Vector<I>>().write_unaligned(vector) }
+}
+
+pub type Mask<I> = <Vector<I> as Simd>::Mask;
+
+/// The lanes of the first `count` numbers. For AVX-512, `rten-simd` builds that a bit at a time.
+#[inline(always)]
+pub fn first_lanes<T, I: Isa>(isa: I, count: usize) -> Mask<I> {
+    let (ops, words) = (isa.f32(), count * size_of::<T>() / size_of::<f32>());
+    ops.lt(from_lanes::<f32, I>(|lane| lane as f32), ops.splat(words as i32 as f32))
 }
 
 /// A non-temporal store, where the processor has one.

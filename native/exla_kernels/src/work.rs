@@ -1,9 +1,10 @@
 //! What ops cost on these kernels, where that is far less than the bound that holds for any engine.
 
 use exla_graph::ElementType::{BF16, C64, F16, F32, S32};
-use exla_graph::{Binary, ElementType, Op, TensorType, Unary};
+use exla_graph::{Binary, ElementType, Op, Reducer, TensorType, Unary};
 
 use crate::elementwise::recipe::recipe;
+use crate::reduce::window::is_by_plain_runs;
 
 /// From this length on, a kernel spends little on getting from one run of elements to the next.
 const LONG_RUN: usize = 32;
@@ -41,6 +42,9 @@ fn vectorized(op: &Op, operands: &[&TensorType], out: &TensorType) -> Option<u64
     let words = |ty: &TensorType| ty.count() as u64 * ty.element().bits().div_ceil(32) as u64;
     let (largest, x) = (all().map(words).max()?, operands.first()?);
     let has_long_rows = |ty: &TensorType| ty.dims().last() >= Some(&LONG_RUN);
+    if let Some(work) = of_singles(op, x, out) {
+        return Some(work);
+    }
     let factor = match op {
         _ if !has_long_rows(out) && !matches!(op, Op::Reduce { .. } | Op::ArgReduce { .. }) => {
             return None;
@@ -63,6 +67,30 @@ fn vectorized(op: &Op, operands: &[&TensorType], out: &TensorType) -> Option<u64
         _ => return None,
     };
     Some(largest.saturating_mul(factor))
+}
+
+/// The ops on `f32` whose kernels are quick on short rows too.
+fn of_singles(op: &Op, x: &TensorType, out: &TensorType) -> Option<u64> {
+    let (&length, count) = (x.dims().last().filter(|_| x.element() == F32)?, x.count() as u64);
+    let along_rows = (length < LONG_RUN).then_some(count + 8 * out.count() as u64);
+    match op {
+        Op::Reduce { reducer: Reducer::Sum | Reducer::Max | Reducer::Min, axes, .. }
+            if axes[..] == [x.rank() - 1] && out.element() == F32 =>
+        {
+            along_rows
+        }
+        &Op::ArgReduce { axis, .. } if axis == Some(x.rank() - 1) => {
+            along_rows.map(|work| 3 * work / 2)
+        }
+        Op::Transpose { axes } if axes[..] == [1, 0] && x.dims().iter().all(|&dim| dim >= 8) => {
+            Some(2 * count)
+        }
+        Op::Window { window, .. } if is_by_plain_runs(x.dims(), window) => {
+            let taps = window.dims.iter().product::<usize>() as u64;
+            Some((taps + taps / 4 + 64).saturating_mul(out.count() as u64))
+        }
+        _ => None,
+    }
 }
 
 /// Whether a transform of this length is quick to plan, and needs only the library's butterflies.
@@ -99,6 +127,24 @@ fn only_ops_that_stream_through_memory_count_as_quick() {
         let op =
             Op::Fft { inverse: false, axis: 1, length, epsilon: exla_graph::Epsilon::new(0.0) };
         assert_eq!(is_quick(op, &[&ty(C64, &[64, length])], C64), expected, "{length}");
+    }
+    let sum =
+        |axis| Op::Reduce { reducer: Reducer::Sum, axes: [axis][..].into(), keep_axes: false };
+    let (narrow, turn) = (ty(F32, &[8192, 8]), || Op::Transpose { axes: [1, 0][..].into() });
+    assert!(is_quick(sum(1), &[&narrow], F32) && !is_quick(sum(0), &[&narrow], F32));
+    assert!(is_quick(turn(), &[&narrow], F32) && !is_quick(turn(), &[&ty(F32, &[8192, 7])], F32));
+    for (padding, expected) in [(0, true), (1, false)] {
+        let (dims, ones) = ([1, 512][..].into(), exla_graph::Dims::from_elem(1, 2));
+        let window = exla_graph::Window {
+            dims,
+            strides: ones.clone(),
+            padding: vec![(padding, 0), (0, 0)],
+            dilations: ones,
+        };
+        assert_eq!(
+            is_quick(Op::Window { reducer: Reducer::Max, window: window.into() }, &[&x], F32),
+            expected
+        );
     }
     // Each row of a mapped table may have to come from the disk.
     assert!(!is_quick(Op::Take { axis: 0 }, &[&x, &ty(S32, &[512])], F32));

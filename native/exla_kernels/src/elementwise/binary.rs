@@ -88,8 +88,8 @@ fn power_of_singles(operands: [&[u8]; 2], out: &mut [u8]) {
         [3.0] => {
             map([operands[0]], out, |x: f32| (f64::from(x) * f64::from(x) * f64::from(x)) as f32)
         }
-        _ if vectorized!(bases.iter().fold(true, |all, x| all & (*x > 0.0) & is_ordinary(x)))
-            && vectorized!(exponents.iter().fold(true, |all, y| all & is_ordinary(y))) =>
+        _ if vectorized!(widest if true, bases.iter().fold(true, |all, x| all & (*x > 0.0) & is_ordinary(x)))
+            && vectorized!(widest if true, exponents.iter().fold(true, |all, y| all & is_ordinary(y))) =>
         {
             zip(operands, out, math::power)
         }

@@ -92,7 +92,7 @@ pub fn erf_inverse_exactly(x: f64) -> f64 {
     y.copysign(x)
 }
 
-/// Up to this magnitude, [`sine`] and [`cosine`] are accurate.
+/// Up to this magnitude, [`sine`], [`cosine`] and [`tangent`] are accurate.
 pub const LARGEST_ANGLE: f64 = 1.0e9;
 
 /// What rounding leaves out of `PI`, and then out of that.
@@ -127,6 +127,20 @@ pub fn sine(x: f32) -> f32 {
 #[inline(always)]
 pub fn cosine(x: f32) -> f32 {
     if x == 0.0 { 1.0 } else { shifted_sine(x, 0.5) }
+}
+
+/// A Padé approximant around the nearest zero or pole.
+#[inline(always)]
+pub fn tangent(x: f32) -> f32 {
+    let rounded = f64::from(x).mul_add(2.0 * FRAC_1_PI, ROUNDER);
+    let turns = rounded - ROUNDER;
+    let r = turns.mul_add(-0.5 * PI_REST, turns.mul_add(-0.5 * PI, x.into())) as f32;
+    let t = r * r;
+    let above = (r * t).mul_add(polynomial!(t, -4.0 / 33.0, 1.0 / 495.0), r);
+    let below = polynomial!(t, 1.0, -5.0 / 11.0, 2.0 / 99.0, -1.0 / 10395.0);
+    let (above, below) =
+        if rounded.to_bits() as u32 & 1 == 0 { (above, below) } else { (-below, above) };
+    if x == 0.0 { x } else { above / below }
 }
 
 #[inline(always)]
@@ -314,8 +328,20 @@ pub fn power(x: f32, y: f32) -> f32 {
         polynomial!(s * s, 2.0, 2.0 / 3.0, 2.0 / 5.0, 2.0 / 7.0, 2.0 / 9.0, 2.0 / 11.0, 2.0 / 13.0);
     let exponent = (f64::from(y) * (s * series).mul_add(LOG2_E, k)).clamp(-200.0, 200.0);
     let rounded = exponent + ROUNDER;
-    let grown = small_exp_m1((exponent - (rounded - ROUNDER)) * LN_2);
-    ((1.0 + grown) * power_of_two(rounded)) as f32
+    let r = (exponent - (rounded - ROUNDER)) * LN_2;
+    let grown = polynomial!(
+        r,
+        1.0,
+        1.0,
+        1.0 / 2.0,
+        1.0 / 6.0,
+        1.0 / 24.0,
+        1.0 / 120.0,
+        1.0 / 720.0,
+        1.0 / 5040.0,
+        1.0 / 40320.0
+    );
+    (grown * power_of_two(rounded)) as f32
 }
 
 /// The second term puts back what the rounding of `1 + x` has lost.

@@ -80,7 +80,7 @@ fn vector_math(op: Unary, element: ElementType) -> Option<Run<1>> {
         let angles: &[T] = cast_slice(x[0]);
         let is_large = |x: T| x.magnitude().into() > math::LARGEST_ANGLE;
         map(x, out, fast);
-        if vectorized!(angles.iter().fold(false, |any, &x| any | is_large(x))) {
+        if vectorized!(widest if true, angles.iter().fold(false, |any, &x| any | is_large(x))) {
             let pairs = cast_slice_mut::<_, T>(out).iter_mut().zip(angles);
             pairs.filter(|(_, x)| is_large(**x)).for_each(|(dst, &x)| *dst = exact(x));
         }
@@ -90,15 +90,7 @@ fn vector_math(op: Unary, element: ElementType) -> Option<Run<1>> {
         (ErfInv, F32) => each!(math::erf_inverse),
         (Sin, F32) => |x, out| periodic(x, out, math::sine, |x| f64::from(x).sin() as f32),
         (Cos, F32) => |x, out| periodic(x, out, math::cosine, |x| f64::from(x).cos() as f32),
-        (Tan, F32) => |x, out| {
-            periodic(
-                x,
-                out,
-                #[inline(always)]
-                |x| math::sine(x) / math::cosine(x),
-                |x| f64::from(x).tan() as f32,
-            )
-        },
+        (Tan, F32) => |x, out| periodic(x, out, math::tangent, |x| f64::from(x).tan() as f32),
         (Expm1, F32) => each!(
             #[inline(always)]
             |x: f32| math::exp_m1(x.into()) as f32

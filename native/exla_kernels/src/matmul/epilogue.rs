@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use super::tiles::ROWS;
 use crate::kernel::{Following, Operand, Strided};
-use crate::simd::{for_each_isa, has_many_registers, lanes, load, prefetch, store};
+use crate::simd::{first_lanes, for_each_isa, has_many_registers, lanes, load, prefetch, store};
 
 #[derive(Clone, Copy)]
 enum Arithmetic {
@@ -191,7 +191,7 @@ unsafe fn on_tile<I: Isa, const V: usize, const IS_PART: bool>(
     count: usize,
 ) {
     let (ops, lanes) = (isa.f32(), lanes::<f32, I>());
-    let (mask, mut values) = (ops.first_n_mask(count), [[ops.zero(); V]; ROWS]);
+    let (mask, mut values) = (first_lanes::<f32, I>(isa, count), [[ops.zero(); V]; ROWS]);
     // SAFETY: the caller has so many results there, and as many of each operand that varies.
     unsafe {
         macro_rules! read {

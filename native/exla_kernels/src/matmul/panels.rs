@@ -2,7 +2,7 @@
 
 use super::source::Source;
 use super::sum::{Sum, tile_width, tile_width_here};
-use crate::simd::{for_each_isa, from_lanes, lanes, prefetch, store};
+use crate::simd::{for_each_isa, from_lanes, lane, lanes, prefetch, store};
 
 /// The most bytes in a column of a panel. Six such rows of the left factor stay in the first-level cache.
 pub const DEPTH_BYTES: usize = 1536;
@@ -83,8 +83,15 @@ for_each_isa! {
             let part = &columns[left.min(columns.len())..(left + lanes).min(columns.len())];
             let to = panels.add(left / width * width * depth.len() + left % width);
             let follows = part.len() == lanes && is_run(part);
+            // As in a convolution with a stride of two.
+            let alternates = part.len() == lanes && part.iter().zip((part[0]..).step_by(2)).all(|(&at, next)| at == next);
             for (p, place) in depth.iter().enumerate() {
-                if follows {
+                if alternates && S::IS_PLAIN {
+                    let first = start + place + part[0];
+                    let both = [S::load::<I>(base, first), S::load::<I>(base, first + lanes as isize - 1)];
+                    let values = from_lanes::<T, I>(|j| lane::<T, I>(&both[2 * j / lanes], 2 * j % lanes + 2 * j / lanes));
+                    store::<T, I>(values, to.add(p * width));
+                } else if follows {
                     store::<T, I>(S::load::<I>(base, start + place + part[0]), to.add(p * width));
                 } else if part.len() == lanes {
                     let values = from_lanes::<T, I>(|j| S::get(base, start + place + part[j]));

@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 
+use rten_simd::Isa;
 use rten_simd::ops::BitOps;
-use rten_simd::{Isa, Simd};
 
 use super::sum::{Sum, tile_width};
 use crate::simd::{
-    Vector, for_each_isa, has_many_registers, lanes, load, prefetch, prefetch_far, store,
+    Mask, Vector, first_lanes, for_each_isa, has_many_registers, lanes, load, prefetch,
+    prefetch_far, store,
 };
 
 pub const ROWS: usize = 6;
@@ -183,13 +184,6 @@ unsafe fn tiles<T: Sum, S: Step<T>, I: Isa, const R: usize, const V: usize>(
             }
         }
     }
-}
-
-type Mask<I> = <Vector<I> as Simd>::Mask;
-
-#[inline(always)]
-fn first_lanes<T, I: Isa>(isa: I, count: usize) -> Mask<I> {
-    isa.f32().first_n_mask(count * size_of::<T>() / size_of::<f32>())
 }
 
 /// Stores the lanes of the mask.

@@ -18,7 +18,7 @@ const TILE: usize = 1 << 18;
 /// Shorter rows are not worth vectors.
 const SHORT_ROW: usize = 24;
 /// Up to this length, reading a row of `f32` twice beats a search whose end is hard to foresee.
-const READ_TWICE_UP_TO: usize = 512;
+const READ_TWICE_UP_TO: usize = BLOCK;
 /// How many columns are followed together.
 const BAND: usize = 256;
 
@@ -173,7 +173,7 @@ fn typed<T: Number>(
                 old.1.fill(u32::MAX);
                 for at in 0..(length - first).min(u32::MAX as usize) {
                     let values = &slab[(first + at) * inner..][..count];
-                    vectorized!(advance(old, new, values, at as u32, (last_tie, beats)));
+                    vectorized!(widest if size_of::<T>() == 4, advance(old, new, values, at as u32, (last_tie, beats)));
                     std::mem::swap(&mut old, &mut new);
                 }
                 let changed = positions.iter_mut().zip(old.1).filter(|pair| pair.1 != u32::MAX);

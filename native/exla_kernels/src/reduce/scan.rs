@@ -91,7 +91,9 @@ impl Walk {
                     for row in 0..length {
                         let at = if reverse { length - 1 - row } else { row } * inner + first;
                         let each = totals.iter_mut().zip(&mut out[at..at + count]).zip(&x[at..]);
-                        each.for_each(|((total, dst), &value)| step(total, dst, value));
+                        vectorized!(widest if size_of::<T>() == 4, for ((total, dst), &value) in each {
+                            step(total, dst, value);
+                        });
                     }
                 }
             }

@@ -124,6 +124,11 @@ pub fn reduce(reducer: Reducer, x: Input<'_>, window: &Window, out: &mut Output<
     })
 }
 
+/// Whether the windows are read where they lie, in runs that are long enough for the call that each takes.
+pub fn is_by_plain_runs(dims: &[usize], window: &Window) -> bool {
+    window.padding.iter().all(|&edges| edges == (0, 0)) && longest_run(dims, window) >= 4 * LONG_RUN
+}
+
 /// How many elements of a window follow each other in memory, if the windows do not. Those that do
 /// are better combined side by side.
 fn longest_run(dims: &[usize], window: &Window) -> usize {
@@ -253,7 +258,7 @@ fn choose<T: Number>(
     let taps: &[isize] = cast_slice(&windows.taps);
     windows.for_runs(chosen, |mut start, stride, run| {
         let (mut spare, mut flags) = ([T::ZERO; GROUP], [1u8; GROUP]);
-        vectorized!(for group in run.chunks_mut(GROUP) {
+        vectorized!(widest if size_of::<T>() == 4, for group in run.chunks_mut(GROUP) {
             // Each tap reads one state and writes the other, as in `extreme`, to avoid masked stores.
             let mut states = [([T::ZERO; GROUP], [NO_TAP; GROUP]); 2];
             let ([mut old, mut new], count) = (states.each_mut(), group.len().min(GROUP));

@@ -160,12 +160,18 @@ fn order_by<P: Pair>(
                     (limit, count) =
                         (Some(pairs[..count].select_nth_unstable(kept - 1).1.key()), kept);
                 }
-                for (&key, position) in batch.iter().zip(first..) {
-                    if limit.is_none_or(|limit| key < limit) {
-                        pairs[count] = P::new(key, position);
-                        count += 1;
+                let is_candidate = |key: u64| limit.is_none_or(|limit| key < limit);
+                vectorized!(for (group, first) in batch.chunks(16).zip((first..).step_by(16)) {
+                    // After the first few, most groups have none.
+                    if group.iter().fold(false, |any, &key| any | is_candidate(key)) {
+                        for (&key, position) in
+                            group.iter().zip(first..).filter(|(key, _)| is_candidate(**key))
+                        {
+                            pairs[count] = P::new(key, position);
+                            count += 1;
+                        }
                     }
-                }
+                })
             }
             if radix {
                 radix::sort(pairs, spare, bits, P::key);

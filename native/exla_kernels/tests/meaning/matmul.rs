@@ -364,3 +364,29 @@ fn a_long_inner_product_has_a_kernel_of_its_own() {
         assert_eq!(apply_as(&op, &[&a, &b], None).values(), [expected]);
     }
 }
+
+#[test]
+fn a_long_convolution_with_a_stride_of_two_is_exact() {
+    let (ones, order) = (Dims::from_elem(1, 1), Dims::from_iter(0..3));
+    let conv = Conv {
+        strides: Dims::from_elem(2, 1),
+        padding: vec![(0, 0)],
+        input_dilation: ones.clone(),
+        kernel_dilation: ones,
+        feature_groups: 1,
+        batch_groups: 1,
+        input_permutation: order.clone(),
+        kernel_permutation: order.clone(),
+        output_permutation: order,
+    };
+    for element in [F32, F64, BF16] {
+        let [x, kernel] = [[1, 2, 193], [20, 2, 3]].map(|dims| Tensor::small(element, &dims, 0));
+        let (values, taps) = (x.values(), kernel.values());
+        let sum = |at: usize| {
+            (0..6).map(|p| values[p / 3 * 193 + at % 96 * 2 + p % 3] * taps[at / 96 * 6 + p]).sum()
+        };
+        let actual =
+            apply_as(&Op::Conv(conv.clone().into()), &[&x, &kernel], Some(element.working()));
+        assert!(actual.values() == (0..20 * 96).map(sum).collect::<Vec<f64>>(), "{element}");
+    }
+}

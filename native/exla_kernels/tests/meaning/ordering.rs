@@ -158,7 +158,7 @@ fn many_short_rows_are_sorted_at_every_length() {
 #[test]
 fn rows_of_every_length_have_their_sums_extremes_and_positions() {
     for (length, odd) in
-        (2..=140).chain([511, 512, 513]).flat_map(|length| SPECIAL.map(|odd| (length, odd)))
+        (2..=140).chain([4095, 4096, 4097]).flat_map(|length| SPECIAL.map(|odd| (length, odd)))
     {
         // The rows are in turn below zero and above it, and one of them has the odd value twice.
         let (rows, at) = (1 + length % 9, length / 2);
