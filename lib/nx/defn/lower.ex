@@ -21,6 +21,7 @@ defmodule EXLA.Defn.Lower do
   # `roots` has the program's parameters by node id, and `arguments` those of the current function.
   # Most programs can be lowered in one pass, with no `substitutes`. One that turns out to have
   # several `effects`, or `copies?` of factorizations, is lowered again, looking ahead in each scope.
+  # One that is given hooks, as a streaming generation is, looks ahead from the start.
   defstruct [
     :options,
     :roots,
@@ -44,9 +45,12 @@ defmodule EXLA.Defn.Lower do
     {ids, state} = parameters(parameters, %__MODULE__{options: options})
     state = %{state | roots: parameters |> Enum.map(& &1.data.id) |> Enum.zip(ids) |> Map.new()}
 
+    first = if options.hooks == %{}, do: state, else: %{state | substitutes: %{}}
+
     {results, state} =
-      with {_, %{effects: effects, copies?: copies?}} when effects > 1 or copies? <-
-             tap(function(result, ids, state), &check_nx!/1) do
+      with {_, %{substitutes: nil, effects: effects, copies?: copies?}}
+           when effects > 1 or copies? <-
+             tap(function(result, ids, first), &check_nx!/1) do
         function(result, ids, %{state | substitutes: %{}})
       end
 
