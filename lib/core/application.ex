@@ -3,6 +3,8 @@ defmodule EXLA.Application do
 
   use Application
 
+  @used_in_compiling ~w(EXLA. Nx.Defn Nx.Container Nx.LazyContainer Nx.Constants Nx.Tensor Complex :telemetry)
+
   @impl true
   def start(_type, _arguments) do
     EXLA.Limits.configure()
@@ -36,11 +38,13 @@ defmodule EXLA.Application do
     end
   end
 
-  # Loaded one by one as they are called, these modules would double a model's first compilation.
+  # Loaded one by one as they are called, these modules would double a model's first compilation,
+  # since each load also makes the caller collect its whole heap.
   defp load_compiler do
-    is_compiler? = &String.starts_with?(inspect(&1), ["EXLA.", "Nx.Defn."])
-    modules = for app <- [:exla, :nx], module <- Application.spec(app, :modules) || [], do: module
-    :code.ensure_modules_loaded(Enum.filter(modules, is_compiler?))
+    apps = [:exla, :nx, :complex, :telemetry]
+    modules = for app <- apps, module <- Application.spec(app, :modules) || [], do: module
+    is_used? = &String.starts_with?(inspect(&1), @used_in_compiling)
+    :code.ensure_modules_loaded([Exception, :timer | Enum.filter(modules, is_used?)])
   end
 
   # A build without Nx has neither the module nor the setting.

@@ -1,22 +1,29 @@
-//! Copies runs of bytes. For runs of up to some pages, a loop over vectors beats calling the C library.
+//! Copies runs of bytes. For short runs, a loop over vectors beats calling the C library.
 
 use crate::simd::{for_each_isa, lanes, load, prefetch, store};
 
 const LINE: usize = 64;
-/// The lengths that the loop is for.
-const LOOPED: std::ops::Range<usize> = LINE..32 << 10;
+/// From this length on, the library need not read the lines that it overwrites. That wins, unless
+/// the source is one run that stays in the first-level cache.
+const LONG: usize = 2 << 10;
+const CACHED: usize = 32 << 10;
 /// How much of the next run to ask for. The processor finds the rest by itself.
 const AHEAD: usize = 16 * LINE;
 
 /// Copies `length` bytes from each of `starts` to places in `out` that are `apart`.
 pub fn copy_runs(source: &[u8], starts: &[usize], length: usize, out: &mut [u8], apart: usize) {
-    if LOOPED.contains(&length) {
+    if goes_in_vectors(starts, length) {
         // SAFETY: no vector is longer than a line.
         return unsafe { in_vectors(source, starts, length, out, apart) };
     }
     for (index, &start) in starts.iter().enumerate() {
         out[index * apart..][..length].copy_from_slice(&source[start..][..length]);
     }
+}
+
+fn goes_in_vectors(starts: &[usize], length: usize) -> bool {
+    let repeats = matches!(starts, [first, .., last] if first == last);
+    (LINE..if repeats { CACHED } else { LONG }).contains(&length)
 }
 
 for_each_isa! {
@@ -39,4 +46,13 @@ for_each_isa! {
             store::<u8, I>(load::<u8, I>(from.add(length - width)), to.add(length - width));
         }
     }
+}
+
+#[test]
+fn short_runs_and_repeated_ones_go_in_vectors() {
+    assert_eq!(
+        [63, 64, 2047, 2048].map(|length| goes_in_vectors(&[0, 4096], length)),
+        [false, true, true, false]
+    );
+    assert!(goes_in_vectors(&[0, 0], 4000));
 }

@@ -183,7 +183,7 @@ fn flat_tall_and_ragged_matrices_are_transposed() {
 
 #[test]
 fn runs_of_every_length_are_copied_to_any_address() {
-    for length in (60..200).chain([32_767, 32_768]) {
+    for length in (60..200).chain([2047, 2048]) {
         let x = Tensor::new(U8, &[3, 5, length], |i| (i % 251) as f64);
         let (values, rows) = (x.values(), Tensor::new(S32, &[4], |i| [2.0, 0.0, 2.0, 1.0][i]));
         let run = |i: usize, j: usize| &values[(5 * i + j) * length..][..length];
