@@ -425,7 +425,7 @@ fn a_packed_matmul_has_few_tasks_of_one_size() {
     let counts =
         |sizes, batch, threads| packed_cuts::<f32>(sizes, batch, threads).1.map(|cut| cut.count);
     assert_eq!(counts([196, 1024, 256], 1, 2), [1, 1, 2]);
-    assert_eq!(counts([800, 400, 64], 1, 2), [2, 1, 1]);
+    assert_eq!(counts([800, 400, tile_width_here::<f32>()], 1, 2), [2, 1, 1]);
     assert_eq!(counts([512, 384, 1536], 1, 2), [1, 1, 8]);
     assert_eq!(counts([256, 64, 256], 3, 2), [1, 1, 2]);
     assert_eq!(counts([32, 32, 32], 1, 2), [1; 3]);
