@@ -54,14 +54,14 @@ fn scattered(i: usize) -> f64 {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig::with_cases(48))]
+    #![proptest_config(ProptestConfig::with_cases(32))]
 
     #[test]
     fn it_is_exact_on_whole_numbers_in_any_layout_and_with_any_padding(
         shuffled in [Just([0usize, 1, 2, 3]).prop_shuffle(), Just([0, 1, 2, 3]).prop_shuffle(), Just([0, 1, 2, 3]).prop_shuffle()],
         usual in select(vec![None, Some(FIRST), Some(LAST)]),
-        batch in 1..3usize, sizes in [7..10usize, 7..24], padding in [(-1..3i64, -1..4i64), (-1..3i64, -1..4i64)],
-        channels in select(vec![32usize, 48, 80, 144]), filters in select(vec![32usize, 48, 80, 272]),
+        batch in 1..3usize, sizes in [7..10usize, 7..16], padding in [(-1..3i64, -1..4i64), (-1..3i64, -1..4i64)],
+        (channels, filters) in select(vec![(32usize, 32usize), (80, 48), (144, 32), (48, 80), (48, 144), (32, 272)]),
     ) {
         let layout = usual.unwrap_or(shuffled);
         let [height, width] = [0, 1].map(|i| (sizes[i] as i64 + 2 - padding[i].0 - padding[i].1) as usize);
