@@ -49,3 +49,12 @@ in_vectors!(
     8 => _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>,
     16 => _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>
 );
+
+#[cfg(target_arch = "x86_64")]
+#[test]
+fn only_the_last_few_elements_are_left_to_the_library() {
+    let (mut halves, mut singles, mut done) = ([f16::ONE; 35], [0.0; 35], [0; 2]);
+    widen_vectors(&halves, &mut singles, &mut done[0]);
+    narrow_vectors(&singles, &mut halves, &mut done[1]);
+    assert_eq!(done, [if is_x86_feature_detected!("avx2") { 32 } else { 0 }; 2]);
+}

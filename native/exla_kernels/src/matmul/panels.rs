@@ -126,3 +126,29 @@ pub fn list_lines(block: &Block<'_>, bits: usize, lines: &mut [isize]) -> usize 
     });
     starts.len() * each
 }
+
+#[test]
+fn every_other_column_is_packed_in_whole_vectors() {
+    struct OnlyVectors;
+    impl Source<f32> for OnlyVectors {
+        const BITS: usize = 32;
+        const IS_PLAIN: bool = true;
+
+        unsafe fn get(_: *const u8, _: isize) -> f32 {
+            -1.0
+        }
+    }
+    let width = tile_width_here::<f32>();
+    let numbers: Vec<_> = (0..3 * width).map(|i| i as f32).collect();
+    let packed = |step: isize| {
+        let (columns, mut panel): (Vec<_>, _) =
+            ((0..width as isize).map(|j| j * step).collect(), vec![0.0; width]);
+        let block =
+            Block { base: numbers.as_ptr().cast(), start: 0, depth: &[0], columns: &columns };
+        // SAFETY: the block is one row of a panel, inside the numbers.
+        unsafe { pack::<f32, OnlyVectors>(&block, panel.as_mut_ptr()) };
+        panel
+    };
+    assert!(packed(2).iter().eq(numbers.iter().step_by(2).take(width)));
+    assert_eq!(packed(3), vec![-1.0; width]);
+}

@@ -86,7 +86,7 @@ fn transpose_in_blocks<T: Plain>(
     (target, to): (&mut [T], usize),
 ) {
     assert!((rows - 1) * to + columns <= target.len() && columns <= to);
-    let width = columns.div_ceil(columns.div_ceil(16 * BAND)).next_multiple_of(BAND);
+    let width = block_width(columns);
     let (across, target) = (columns.div_ceil(width), Shared::new(target.as_mut_ptr()));
     let cost = 2 * rows.min(BAND) * columns.min(width);
     for_each_range(rows.div_ceil(BAND) * across, cost, &|blocks| {
@@ -101,6 +101,10 @@ fn transpose_in_blocks<T: Plain>(
             exla_linalg::transpose(lines, |j| &source[(left + j) * from + top..]);
         }
     });
+}
+
+fn block_width(columns: usize) -> usize {
+    columns.div_ceil(columns.div_ceil(16 * BAND)).next_multiple_of(BAND)
 }
 
 /// How far a copy reaches in its target.
@@ -192,4 +196,9 @@ fn copy<T: Plain>(axes: &[Axis], offset: isize, source: &[T], out: &mut [T]) {
         }
         [] => unreachable!("a copy has an axis"),
     }
+}
+
+#[test]
+fn a_flat_transposition_is_cut_into_even_blocks() {
+    assert_eq!([1000, 1100, 60_000].map(block_width), [1024, 576, 1024]);
 }
