@@ -66,10 +66,22 @@ fn in_rows_of_singles(extreme: Extreme, x: &[f32], length: usize, last_tie: bool
         (Extreme::Min, true) => singles::positions::<Smallest, Largest>,
     };
     let beats = |a: f32, b: f32| if extreme == Extreme::Max { a > b } else { a < b };
+    let along = row_reducer(if extreme == Extreme::Max { Reducer::Max } else { Reducer::Min }, F32);
+    // This may run on a scheduler, so NaN must not make a long row scalar work.
+    let exactly = |row: &[f32]| match length < SHORT_ROW {
+        true => one_by_one(row, (last_tie, beats)),
+        false => vectorized!(find(row, extreme_of(along, row), last_tie)) as i64,
+    };
     for_chunks(out, 4, length + 16, |start, chunk| {
         let rows = &x[start * length..][..chunk.len() * length];
-        positions(rows, chunk, &|row| one_by_one(row, (last_tie, beats)))
+        positions(rows, chunk, &exactly)
     });
+}
+
+fn extreme_of<T: Number>(along: RowReducer, row: &[T]) -> T {
+    let mut found = T::ZERO;
+    along(cast_slice(row), bytes_of_mut(&mut found));
+    found
 }
 
 #[inline(always)]
@@ -129,11 +141,7 @@ fn typed<T: Number>(
         });
     }
     if inner == 1 {
-        let extreme_of = |block: &[T]| {
-            let mut found = T::ZERO;
-            along(cast_slice(block), bytes_of_mut(&mut found));
-            found
-        };
+        let extreme_of = |block: &[T]| extreme_of(along, block);
         return for_chunks(out, 1, length, |start, chunk| {
             for (dst, row) in chunk.iter_mut().zip(x[start * length..].chunks_exact(length)) {
                 let mut extremes =
