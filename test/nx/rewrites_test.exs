@@ -68,6 +68,37 @@ defmodule EXLA.RewritesTest do
       end
     end
 
+    test "lets no NaN or infinity through a mask that replaces scores" do
+      for target <- [:native, :device, :gpu],
+          {queries, order} <- [{1, :none}, {6, :none}, {6, :causal}, {12, :causal}, {6, :window}],
+          {bad, fill} <- [nan: :least, infinity: :infinite, nan: :billion] do
+        form = [masking: :replace, padding: :left, queries: queries, order: order, fill: fill]
+        %{arguments: [query, key, value, extras]} = layer = Layers.attention(form)
+
+        kept =
+          extras.padding
+          |> Nx.put_slice([0, 1], t([[0], [0]]))
+          |> Nx.put_slice([0, 0], t([[1], [1]]))
+
+        poisoned =
+          Nx.select(Nx.broadcast(kept, key.shape, axes: [0, 1]), key, t(bad, type: :bf16))
+
+        arguments = [
+          query,
+          poisoned,
+          value,
+          %{extras | padding: Nx.as_type(kept, extras.padding.type)}
+        ]
+
+        report = check(%{layer | arguments: arguments}, options(target))
+
+        assert is_map_key(report.rules, "tiled_attention") == (target == :native)
+
+        assert is_map_key(report.rules, "cudnn_attention") ==
+                 (target == :gpu and order != :window)
+      end
+    end
+
     test "says why it was not recognised" do
       report = check(Layers.attention(use: :weights), options(:gpu))
 

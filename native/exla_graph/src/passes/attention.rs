@@ -32,6 +32,9 @@ pub fn masked_below(softmax: ElementType) -> f32 {
     if softmax == F16 { -32768.0 } else { -(2f32.powi(29)) }
 }
 
+/// In a [`Fused::TiledAttention`], a bias at or below this replaces the score, as a mask does.
+pub const REPLACING_BIAS: f32 = -1e30;
+
 /// Gives `x` four axes, by adding leading ones.
 pub fn with_four_axes(editor: &mut Editor, x: ValueId) -> Result<ValueId> {
     let mut dims = Dims::from_elem(1, 4 - editor.ty(x).rank());

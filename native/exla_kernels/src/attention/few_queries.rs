@@ -7,7 +7,7 @@ use rten_simd::ops::{BitOps, NumOps};
 use super::masks::{BLOCK, IS_BIASED, IS_READ};
 use super::problem::{Problem, Shape};
 use super::rows::WIDEST;
-use super::softmax::{NO_SCORE, round, weight};
+use super::softmax::{NO_SCORE, biased, round, weight};
 use crate::Result;
 use crate::context::block::Block;
 use crate::context::threads::{Shared, for_ranges};
@@ -137,7 +137,7 @@ for_each_isa! {
                 if let Some(bias) = masks.bias.filter(|_| state & IS_BIASED != 0) {
                     let [batch, head, at] = shape.query(part.head, row);
                     bias.read([batch, head], at..at + 1, keys.clone(), (memory.line, 0));
-                    scores.iter_mut().zip(&memory.line[..count]).for_each(|(score, bias)| *score += bias);
+                    scores.iter_mut().zip(&memory.line[..count]).for_each(|(score, &bias)| *score = biased(*score, bias));
                     if masks.row(part.indices[row]).rounds {
                         round(&mut scores[..count], problem.softmax);
                     }

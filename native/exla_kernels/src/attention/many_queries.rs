@@ -9,7 +9,7 @@ use rten_simd::ops::{BitOps, NumOps};
 use super::masks::{BLOCK, IS_BIASED, IS_READ};
 use super::problem::{Problem, Shape};
 use super::rows::WIDEST;
-use super::softmax::{NO_SCORE, round, weight};
+use super::softmax::{NO_SCORE, biased, round, weight};
 use crate::Result;
 use crate::context::threads::{for_ranges, thread_count};
 use crate::context::workspace::{Workspace, with_workspace};
@@ -265,8 +265,8 @@ impl Tile<'_> {
             }
             for (row, &bias) in scores.chunks_exact_mut(across).zip(&*line) {
                 match is_shared {
-                    true => row.iter_mut().for_each(|score| *score += bias),
-                    false => row[lane] += bias,
+                    true => row.iter_mut().for_each(|score| *score = biased(*score, bias)),
+                    false => row[lane] = biased(row[lane], bias),
                 }
             }
         }

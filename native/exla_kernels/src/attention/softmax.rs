@@ -2,6 +2,7 @@
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use exla_graph::ElementType::{self, F32};
+use exla_graph::passes::attention::REPLACING_BIAS;
 use rten_simd::ops::{BitOps, FloatOps, IntOps, NumOps};
 use rten_simd::{Isa, Simd};
 
@@ -28,6 +29,12 @@ pub fn weight<I: Isa>(isa: I, x: Vector<I>) -> Vector<I> {
     let exponent = integers.add(ops.to_int_trunc(turns), integers.splat(127));
     let power: Vector<I> = integers.shift_left::<23>(exponent).reinterpret_cast();
     ops.select(ops.zero(), ops.mul(series, power), ops.lt(x, ops.splat(-86.0)))
+}
+
+/// A mask's fill hides even a score that is NaN or infinite.
+#[inline(always)]
+pub fn biased(score: f32, bias: f32) -> f32 {
+    std::hint::select_unpredictable(bias <= REPLACING_BIAS, bias, score + bias)
 }
 
 pub fn converter(from: ElementType, to: ElementType) -> Run<1> {

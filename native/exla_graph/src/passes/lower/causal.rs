@@ -10,14 +10,19 @@ const DEPTH: usize = 12;
 /// If `mask` hides the later keys, the masks that it is combined with, such as one for padding. It
 /// broadcasts to scores of `[queries, keys]`, and so do they.
 pub fn besides_causal(graph: &Graph, mask: ValueId, scores: [usize; 2]) -> Option<Vec<ValueId>> {
-    let mut masks = Vec::new();
-    conjuncts(graph, mask, DEPTH, &mut masks);
+    let mut masks = parts(graph, mask);
     let count = masks.len();
     masks.retain(|&id| !is_causal(graph, id, scores));
     (masks.len() < count).then_some(masks)
 }
 
-/// Adds the masks that must all keep a key for `id` to keep it.
+/// The masks that must all keep a key for `mask` to keep it.
+pub fn parts(graph: &Graph, mask: ValueId) -> Vec<ValueId> {
+    let mut masks = Vec::new();
+    conjuncts(graph, mask, DEPTH, &mut masks);
+    masks
+}
+
 fn conjuncts(graph: &Graph, id: ValueId, depth: usize, masks: &mut Vec<ValueId>) {
     match graph.op_of(id).filter(|_| depth > 0) {
         _ if uniform(graph, id).is_some_and(|keeps| keeps != 0.0) => {}

@@ -1,12 +1,12 @@
 //! Puts attention in the form that cuDNN runs as one kernel, which never stores the scores.
 //!
-//! cuDNN differs from Nx in two ways, and the ops around its call make up for both. It overflows on
-//! a bias near the type's least number. And in Nx such a bias swallows the scores, so that a row with
-//! every key masked gives the mean of the values.
+//! cuDNN differs from Nx in three ways, and the ops around its call make up for them. It overflows on
+//! a bias near the type's least number. In Nx such a bias swallows the scores, so that a row with
+//! every key masked gives the mean of the values. And its only mask that hides NaN is the causal one.
 
-use super::causal::besides_causal;
+use super::causal::{besides_causal, parts};
 use super::masking::Masking;
-use crate::Binary::{Divide, Max, Multiply};
+use crate::Binary::{Divide, Max};
 use crate::ElementType::{self, BF16, F16, F32};
 use crate::passes::attention::{
     HEADS, KEYS, Operands, POSITIONS, is_attention, masked_below, with_four_axes,
@@ -51,6 +51,7 @@ fn replace<const ONE_ROW: bool>(
     found: &Match,
 ) -> Result<Option<Vec<ValueId>>> {
     let attention = Operands::of(editor, found.root);
+    let selecting = attention.mask.map(|mask| mask.0);
     let mut attention = with_explicit_mask(editor, attention)?;
     let (result, [_, _, queries, keys]) = (editor.ty(found.root), attention.scores(editor));
     let (element, width) = (result.element(), result.dims()[3]);
@@ -67,18 +68,41 @@ fn replace<const ONE_ROW: bool>(
         return editor.decline("cuDNN would round the bias to the query's type");
     }
 
-    let scale = constant_scale(editor, &mut attention)?;
-    let flash =
-        FlashAttention { scale_bits: scale.to_bits(), causal: false, bias: false, lengths: false };
     let other_masks = attention
         .mask
         .filter(|_| attention.biases.is_empty() && (2..=keys).contains(&queries))
         .and_then(|(mask, _)| besides_causal(editor, mask, [queries, keys]));
+    let added = selecting.map(|mask| other_masks.clone().unwrap_or_else(|| parts(editor, mask)));
+    let varies =
+        |&mask: &ValueId| editor.ty(mask).dims().iter().rev().skip(1).take(2).any(|&size| size > 1);
+    if added.iter().flatten().any(varies) {
+        return editor.decline("cuDNN cannot hide a key's NaN from only some queries");
+    }
+    for mask in added.unwrap_or_default() {
+        attention.key = cleared(editor, attention.key, mask)?;
+    }
+
+    let scale = constant_scale(editor, &mut attention)?;
+    let flash =
+        FlashAttention { scale_bits: scale.to_bits(), causal: false, bias: false, lengths: false };
     Ok(Some(vec![match other_masks {
         Some(masks) => causal::<ONE_ROW>(editor, &attention, flash, &masks)?,
         None if attention.overlays().next().is_none() => call(editor, &attention, flash, &[])?,
         None => biased::<ONE_ROW>(editor, &attention, flash)?,
     }]))
+}
+
+/// The keys, with zeros for those that `mask` hides from every head and query.
+fn cleared(editor: &mut Editor, key: ValueId, mask: ValueId) -> Result<ValueId> {
+    let mask = with_four_axes(editor, mask)?;
+    let kept = editor.transpose(mask, &[0, HEADS, KEYS, POSITIONS])?;
+    or_zeros(editor, kept, key)
+}
+
+fn or_zeros(editor: &mut Editor, kept: ValueId, x: ValueId) -> Result<ValueId> {
+    let (zero, element) = (editor.float(0.0)?, editor.ty(x).element());
+    let zero = editor.convert(zero, element)?;
+    editor.select(kept, x, zero)
 }
 
 /// Bumblebee adds its mask as a bias of 0 or the least number.
@@ -191,7 +215,7 @@ fn biased<const ONE_ROW: bool>(
     // Where the bias swallows the scores, a query of zeros takes them out.
     let limit = editor.float(swallowing_bias(attention.softmax))?;
     let scores_count = editor.compare(Compare::Greater, largest, limit)?;
-    let query = editor.op_as(Op::Binary(Multiply), &[attention.query, scores_count], element)?;
+    let query = or_zeros(editor, scores_count, attention.query)?;
     let bias = editor.select(scores_count, bias, relative)?;
 
     let hidden = editor.float(masked_bias(element))?;

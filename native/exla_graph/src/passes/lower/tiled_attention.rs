@@ -2,7 +2,7 @@
 
 use crate::Binary::{Add, Divide};
 use crate::ElementType::{F32, F64};
-use crate::passes::attention::{Operands, is_attention};
+use crate::passes::attention::{Operands, REPLACING_BIAS, is_attention};
 use crate::passes::uniform::uniform;
 use crate::rewrite::{Editor, Match, Pattern, Rule};
 use crate::{Fused, Op, Result, ValueId};
@@ -17,10 +17,10 @@ fn replace(editor: &mut Editor, found: &Match) -> Result<Option<Vec<ValueId>>> {
     if softmax == F64 {
         return editor.decline("the kernel computes in f32");
     }
-    // A mask replaces a score, and a bias only drowns it. That is the same if the fill is the least
-    // number of `f32`, which may stand for any other when it has no bias to be compared with.
+    // Only a very low bias replaces a score. The least number of `f32` may stand for any other fill,
+    // when that has no bias to be compared with.
     let fill = mask.and_then(|(_, fill)| uniform(editor, fill)).map(|fill| fill as f32);
-    if fill.is_some_and(|fill| fill > -1e30) && !biases.is_empty() {
+    if fill.is_some_and(|fill| fill > REPLACING_BIAS) && !biases.is_empty() {
         return editor.decline("a mask with a moderate fill comes after a bias");
     }
 
