@@ -193,6 +193,26 @@ defmodule EXLA.PlanTest do
       end)
     end
 
+    test "copies a transposed tensor from outside once, also for an inner loop" do
+      shapes = [{80, 64}, {64, 80}]
+      row = &op(:take, [&1, op(:reshape, [&2], shape: {1})], axis: 0)
+      rounds = &repeat(3, [&1], fn i, [total] -> [&2.(i, total)] end)
+
+      for read <- [fn table, _ -> table end, row], depth <- 1..2 do
+        {steps, _} =
+          plan(shapes, fn table, start ->
+            inner =
+              &rounds.(&1, fn i, total -> op(:add, [total, read.(op(:transpose, [table]), i)]) end)
+
+            if depth == 1,
+              do: inner.(start),
+              else: rounds.(start, fn _, total -> hd(inner.(total)) end)
+          end)
+
+        assert Enum.filter(steps, &(&1 =~ "copy")) == ["copy"]
+      end
+    end
+
     test "does once what is the same in every round, unless that widens a weight" do
       {steps, rules} =
         plan([{200, 200}, {{200, 200}, {:s, 8}}], fn x, weights ->

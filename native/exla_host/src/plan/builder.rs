@@ -54,6 +54,13 @@ pub struct LocalFacts {
     pub root: Local,
 }
 
+/// A block that is waiting while one inside it is planned.
+struct Outer {
+    steps: Vec<Step>,
+    /// If the inner block repeats, its first parameter. Earlier locals are the same in every round.
+    varying_from: Option<Local>,
+}
+
 pub struct Builder<'a> {
     pub graph: &'a Graph,
     pub checks: &'a IndexChecks,
@@ -69,6 +76,7 @@ pub struct Builder<'a> {
     pub locals: Vec<LocalFacts>,
     pub constants: HashMap<Local, Block>,
     pub steps: Vec<Step>,
+    outer: Vec<Outer>,
     pub calls: Vec<ExternalCall>,
     pub origins: Origins,
     pub work: Option<u64>,
@@ -94,6 +102,7 @@ impl<'a> Builder<'a> {
             locals,
             constants,
             steps,
+            outer: Vec::new(),
             calls,
             origins,
             work: Some(0),
@@ -144,17 +153,38 @@ impl<'a> Builder<'a> {
         Ok(self.locations[id].clone().expect("a value is placed where all of its uses see it"))
     }
 
-    /// Plans a block. What it copies is not there for the steps after it.
+    /// Plans a block, which repeats if it has parameters. What it copies is not there for the steps
+    /// after it.
     pub fn nested<T>(
         &mut self,
+        parameters: &[Location],
         body: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<(Vec<Step>, T)> {
-        let (outer, mark) = (std::mem::take(&mut self.steps), self.moved.len());
+        let (varying_from, mark) = (parameters.iter().map(|x| x.local).min(), self.moved.len());
+        self.outer.push(Outer { steps: std::mem::take(&mut self.steps), varying_from });
         let value = body(self)?;
         for (id, earlier) in self.moved.drain(mark..).rev() {
             self.locations[id] = Some(earlier);
         }
-        Ok((std::mem::replace(&mut self.steps, outer), value))
+        let outer = self.outer.pop().expect("it was pushed above");
+        Ok((std::mem::replace(&mut self.steps, outer.steps), value))
+    }
+
+    /// Plans `body`, which reads only `input`, before the loops that leave `input` unchanged.
+    fn hoisted<T>(&mut self, input: Local, body: impl FnOnce(&mut Self) -> T) -> T {
+        let is_constant = self.constants.contains_key(&input);
+        let keeps =
+            |outer: &Outer| outer.varying_from.is_some_and(|first| is_constant || input < first);
+        let level = self.outer.iter().rposition(|outer| !keeps(outer)).map_or(0, |last| last + 1);
+        let swap = |builder: &mut Self| {
+            if let Some(outer) = builder.outer.get_mut(level) {
+                std::mem::swap(&mut outer.steps, &mut builder.steps);
+            }
+        };
+        swap(self);
+        let value = body(self);
+        swap(self);
+        value
     }
 
     pub fn push(&mut self, action: Action, inputs: Locals, outputs: Locals) {
@@ -259,7 +289,10 @@ impl<'a> Builder<'a> {
         let (length, stride) = *x.view().merged().axes.last().expect("there is an axis");
         let has_long_runs = length >= 32 && stride.abs() <= 1;
         let work = ty.byte_size() as u64 / if has_long_runs { 4 } else { 1 };
-        Ok(self.kernel(kernel, [x.local][..].into(), &[ty], work)?.remove(0))
+        let step = |builder: &mut Self| builder.kernel(kernel, [x.local][..].into(), &[ty], work);
+        // Made before a loop, a broadcast would hold more memory than its source for all of the rounds.
+        let is_broadcast = x.view().span().len() < x.view().count();
+        Ok(if is_broadcast { step(self) } else { self.hoisted(x.local, step) }?.remove(0))
     }
 
     /// If `x` is a large tensor of zeros, a dense one whose pages take no memory until they are written.

@@ -52,7 +52,7 @@ pub fn plan_block(
     finish: fn(&mut Builder<'_>, Location) -> Result<Location>,
 ) -> Result<Block> {
     let outer_parts = std::mem::take(&mut builder.parts);
-    let (steps, results) = builder.nested(|builder| {
+    let (steps, results) = builder.nested(parameters, |builder| {
         for (&id, parameter) in region.parameters.iter().zip(parameters) {
             let parameter = builder.convert(parameter.clone(), builder.graph.ty(id).element())?;
             builder.bind(id, parameter);
@@ -228,7 +228,7 @@ fn plan_fold(
         builder.fresh(&accumulator),
     ];
     let body = if together {
-        let (steps, result) = builder.nested(|builder| {
+        let (steps, result) = builder.nested(&parameters, |builder| {
             reducer
                 .parameters
                 .iter()
