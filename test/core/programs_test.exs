@@ -64,22 +64,25 @@ defmodule EXLA.ProgramsTest do
     assert [:top_k, :branch, :while] -- made == []
   end
 
-  for {generator, count, kernels} <- [
-        {:around_a_layer, 40, ["streamed", "transposed", "thin, by columns"]},
-        {:around_a_convolution, 20, ["Winograd"]},
-        {:around_short_rows, 20, ["inner", "sort"]}
+  for {core, count, kernels} <- [
+        {:layer, 40, ["streamed", "transposed", "thin, by columns", "packed", ", and 2 ops"]},
+        {:attention, 40, ["f32, few", "bf16, many", "values)", "  attention", "compiled loop"]},
+        {:convolution, 30, ["Winograd, and", "lanewise", "packed, and"]},
+        {:short_rows, 20, ["sort", "argmax"]},
+        {:long_rows, 10, ["inner", "top_k", "window"]},
+        {:small_systems, 20, ["solve", "determinant", "fft"]}
       ] do
-    test "random programs #{String.replace("#{generator}", "_", " ")} give their op-by-op results" do
+    test "random programs around the core #{core} give their op-by-op results" do
       {first, options} = {setting("EXLA_TEST_SEED", 1), [client: :host, engine: :native]}
 
       steps =
         Enum.flat_map(first..(first + rounds(unquote(count), 2000)), fn seed ->
-          program = Generator.unquote(generator)(seed)
+          program = Generator.around(unquote(core), seed)
           assert {seed, Check.verdicts([program], options)} == {seed, [:ok]}
           EXLA.Executable.listing(EXLA.Executable.compile(Program.to_graph([program]), options))
         end)
 
-      for kernel <- unquote(kernels), do: assert(Enum.any?(steps, &(&1 =~ kernel)), kernel)
+      for kernel <- unquote(kernels), do: assert(Enum.join(Enum.uniq(steps), "\n") =~ kernel)
     end
   end
 

@@ -58,7 +58,10 @@ defmodule EXLA.Test.Programs.Bounded do
   def any?(buffer), do: Values.flat(run(:any, [buffer])) == [1]
   def finite(x), do: run(:less, [size(x), :infinity])
 
-  # There is no rule here for the rounding of complex products and functions.
+  # There is no rule here for the rounding of complex products and functions. A plan's transform of
+  # exact numbers is the eager one.
+  defp unbounded?(name, [x]) when name in [:fft, :ifft], do: x.error != nil
+
   defp unbounded?(name, operands) do
     Enum.any?(operands, &match?({:c, _}, type(&1.value))) and
       name not in (~w(add subtract negate conjugate real imag as_type equal not_equal)a ++ @moving)

@@ -7,9 +7,22 @@ defmodule EXLA.Test.Programs.Draft do
 
   @type value :: %{id: non_neg_integer, type: EXLA.Typespec.type(), shape: tuple}
 
+  # The most elements that a step may have, so that thousands of programs stay quick.
+  @largest 40_000
+
   def start(seed) do
     :rand.seed(:exsss, {seed, 0, 0})
-    put(%{next: 0, ops: 0, depth: 0, steps: [], visible: [], unused: [], style: nil})
+
+    put(%{
+      next: 0,
+      ops: 0,
+      depth: 0,
+      steps: [],
+      visible: [],
+      unused: [],
+      style: nil,
+      largest: @largest
+    })
   end
 
   defp get, do: Process.get(__MODULE__)
@@ -48,8 +61,9 @@ defmodule EXLA.Test.Programs.Draft do
 
   @doc "Adds a step with results of the given `{type, shape}`."
   def step(name, operands, options, types) do
-    if Enum.any?(types, &(Tuple.product(elem(&1, 1)) > 40_000 or tuple_size(elem(&1, 1)) > 5)),
-      do: throw(:invalid)
+    for {_, shape} <- types,
+        Tuple.product(shape) > get().largest or tuple_size(shape) > 5,
+        do: throw(:invalid)
 
     values = define(name, operands, options, types)
     %{ops: ops, visible: visible, unused: unused} = draft = get()
@@ -62,6 +76,13 @@ defmodule EXLA.Test.Programs.Draft do
     })
 
     values
+  end
+
+  @doc "Lets the steps that `fun` adds have any size."
+  @spec with_large_tensors((-> result)) :: result when result: var
+  def with_large_tensors(fun) do
+    put(%{get() | largest: :infinity})
+    tap(fun.(), fn _ -> put(%{get() | largest: @largest}) end)
   end
 
   @doc "Adds an `:argument` or a `:constant`."

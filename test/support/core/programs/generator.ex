@@ -5,7 +5,7 @@ defmodule EXLA.Test.Programs.Generator do
   import EXLA.Test.Programs.Draft
   import EXLA.Test.Programs.Operands
 
-  alias EXLA.Test.Programs.{Program, Recipes}
+  alias EXLA.Test.Programs.{Cores, Program, Recipes}
 
   @ops 2..40
   @control [branch: 3, loop: 4, fold: 1]
@@ -34,86 +34,17 @@ defmodule EXLA.Test.Programs.Generator do
     Program.prune(program)
   end
 
-  @doc "A program around a layer whose weights are large enough for the kernels that stream them."
-  @spec around_a_layer(integer) :: Program.t()
-  def around_a_layer(seed) do
-    start(seed)
-    set_style(%{random_style() | type: one_of(f: 32, f: 32, bf: 16, f: 16, s: 32)})
-    [m, k, n] = [one_of([between(5, 40), between(41, 110)]), between(256, 300), between(256, 300)]
-    {shape, axis} = one_of([{{k, n}, 0}, {{n, k}, 1}])
-
-    {program, _} =
-      block([], fn [] ->
-        x = input(style().type, {m, k})
-        y = op(:dot, [x, input(one_of([x.type, {:s, 8}]), shape)], contract_axes: {[1], [axis]})
-
-        # So many rows are scattered by several threads.
-        if chance?(20) do
-          rows = input({:s, 32}, {600, 1}, for(_ <- 1..53, do: between(0, m - 1)))
-          op(:indexed_add, [y, rows, input(y.type, {600, n})], axes: [0])
-        end
-
-        grow(between(1, 6))
-        unused()
-      end)
-
-    Program.prune(program)
-  end
-
-  @doc "A program around a convolution that is large enough for Winograd's method."
-  @spec around_a_convolution(integer) :: Program.t()
-  def around_a_convolution(seed) do
-    around(seed, fn ->
-      [channels, filters] = for _ <- 1..2, do: one_of([32, 48, 80])
-      [height, width] = for _ <- 1..2, do: between(9, 14)
-
-      {shape, order} =
-        one_of([
-          {{1, channels, height, width}, [0, 1, 2, 3]},
-          {{2, height, width, channels}, [0, 3, 1, 2]}
-        ])
-
-      # Zeros among the taps send it back to the direct method.
-      taps = for _ <- 1..53, do: one_of([between(1, 12), between(-12, -1)]) / 4
-      kernel = {filters, channels, 3, 3}
-      kernel = if chance?(80), do: input({:f, 32}, kernel, taps), else: input({:f, 32}, kernel)
-
-      op(:conv, [input({:f, 32}, shape), kernel],
-        padding: for(_ <- 1..2, do: {between(0, 2), between(0, 2)}),
-        strides: [1, 1],
-        input_dilation: [1, 1],
-        kernel_dilation: [1, 1],
-        input_permutation: order,
-        kernel_permutation: [0, 1, 2, 3],
-        feature_group_size: 1,
-        batch_group_size: 1,
-        output_permutation: order
-      )
-    end)
-  end
-
-  @doc "A program around many short rows, for the kernels that take several of those at once."
-  @spec around_short_rows(integer) :: Program.t()
-  def around_short_rows(seed) do
-    around(seed, fn ->
-      x = input({:f, 32}, {between(32, 300), between(2, 130)})
-      op(:sort, [x], axis: 1, direction: one_of([:asc, :desc]))
-      op(one_of([:argmax, :argmin]), [x], axis: 1, tie_break: one_of([:low, :high]))
-      op(:dot, for(_ <- 1..2, do: input(x.type, {40_000})), contract_axes: {[0], [0]})
-      op(:take, [op(:transpose, [x], []), input({:s, 32}, {3}, [1, 0, 1])], axis: 0)
-      op(one_of([:sum, :reduce_max, :reduce_min]), [x], axes: [1], keep_axes: true)
-    end)
-  end
-
-  defp around(seed, core) do
+  @doc "A program that grows a few ops around one of the `EXLA.Test.Programs.Cores`."
+  @spec around(atom, integer) :: Program.t()
+  def around(core, seed) do
     start(seed)
     set_style(%{random_style() | type: {:f, 32}})
 
     {program, _} =
       block([], fn [] ->
-        core.()
+        results = with_large_tensors(fn -> Cores.add(core) end)
         grow(ops() + between(1, 6))
-        unused()
+        Enum.uniq(List.wrap(results) ++ unused())
       end)
 
     Program.prune(program)
