@@ -225,6 +225,30 @@ defmodule EXLA.CachesTest do
              "could not write its cache file"
   end
 
+  test "a node has loaded the compiler's modules before it first compiles" do
+    require Peer
+    peer = start_peer()
+
+    loaded_late =
+      Peer.on peer do
+        for {Task, pid, _, _} <- Supervisor.which_children(EXLA.Supervisor) do
+          reference = Process.monitor(pid)
+          receive do: ({:DOWN, ^reference, _, _, _} -> :ok)
+        end
+
+        arguments = [Nx.iota({2, 4}, type: :f32), Nx.iota({4, 4}, type: :f32)]
+        before = Map.new(:code.all_loaded())
+        EXLA.jit_apply(&{Nx.exp(Nx.dot(&1, &2)), Nx.Constants.pi()}, arguments)
+
+        modules =
+          Enum.flat_map([:exla, :nx, :complex, :telemetry], &Application.spec(&1, :modules))
+
+        Enum.filter(modules, &(:erlang.module_loaded(&1) and not is_map_key(before, &1)))
+      end
+
+    assert loaded_late == []
+  end
+
   @tag :xla
   test "nodes that fill one cache at once leave a whole file", %{tmp_dir: directory} do
     require Peer

@@ -35,7 +35,9 @@ pub fn run(
     out: &mut Output<'_>,
 ) -> Result<()> {
     let (length, last) = (out.ty.dims()[axis], out.ty.rank() - 1);
-    let element = computed_in(out.ty.element(), length, out.ty.count());
+    let is_small = length <= DOUBLE_UP_TO[0] && out.ty.count() <= DOUBLE_UP_TO[1];
+    let element = if is_small { C128 } else { out.ty.element() };
+    mark!(if element == C128 { "double transform" } else { "single transform" });
     // The library aborts when it cannot allocate its tables.
     if length > KEPT_UP_TO {
         check_room(16 * length * element.bits() / 8)?;
@@ -92,10 +94,6 @@ pub fn run(
     transpose(rows.input(), &swap, out)
 }
 
-fn computed_in(result: ElementType, length: usize, count: usize) -> ElementType {
-    if length <= DOUBLE_UP_TO[0] && count <= DOUBLE_UP_TO[1] { C128 } else { result }
-}
-
 /// Fills `bytes` with the elements of `x` from number `first` on, as `element`.
 fn convert_part(x: Input<'_>, first: usize, element: ElementType, bytes: &mut [u8]) -> Result<()> {
     let count = 8 * bytes.len() / element.bits();
@@ -123,10 +121,4 @@ fn plan<T: rustfft::FftNum>(
         }
         fft
     })
-}
-
-#[test]
-fn many_short_transforms_stay_in_single_precision() {
-    use ElementType::C64;
-    assert_eq!([1024, 1040].map(|count| computed_in(C64, 16, count)), [C128, C64]);
 }

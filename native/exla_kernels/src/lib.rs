@@ -8,6 +8,11 @@
 
 #![expect(clippy::unnecessary_cast, reason = "kernels are expanded for f32 and f64 alike")]
 
+#[cfg(test)]
+extern crate self as exla_kernels;
+
+#[macro_use]
+mod marks;
 #[macro_use]
 mod number;
 mod attention;
@@ -17,6 +22,8 @@ mod context;
 mod conv;
 mod elementwise;
 mod error;
+#[cfg(test)]
+mod fast_paths;
 mod fft;
 mod kernel;
 mod linalg;

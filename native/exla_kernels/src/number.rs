@@ -69,6 +69,7 @@ macro_rules! with_width {
 macro_rules! vectorized {
     (widest if $condition:expr, $body:expr) => {
         if const { $condition } {
+            mark!(file!());
             $crate::number::dispatch_widest(
                 #[inline(always)]
                 || $body,

@@ -129,6 +129,7 @@ pub fn totals<I: Isa>(isa: I, vectors: [Vector<I>; 8]) -> [f32; 8] {
 /// Asks for a cache line early. The address need not be valid.
 #[inline(always)]
 pub fn prefetch<T, I: Isa>(isa: I, address: *const T) {
+    note_prefetch(address.addr());
     isa.f32().prefetch(address.cast());
 }
 
@@ -139,10 +140,17 @@ pub fn prefetch_far<T, I: Isa>(isa: I, address: *const T) {
     // SAFETY: every x86-64 processor has it.
     unsafe {
         let _ = isa;
+        note_prefetch(address.addr());
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast())
     };
     #[cfg(not(target_arch = "x86_64"))]
     prefetch(isa, address);
+}
+
+#[inline(always)]
+fn note_prefetch(_address: usize) {
+    #[cfg(test)]
+    crate::marks::recording::note(|seen| _ = seen.prefetched.insert(_address / 64));
 }
 
 /// Like [`SimdOp::dispatch`], which examines the processor anew for each call. A small tile takes no longer.

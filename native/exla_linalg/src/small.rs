@@ -41,6 +41,8 @@ struct SmallLu<T, const N: usize> {
 impl<T: Scalar, const N: usize> SmallLu<T, N> {
     #[inline(always)]
     fn new(a: MatRef<'_, T>, side: usize) -> Option<Self> {
+        #[cfg(test)]
+        ROOM.set(N);
         let mut packed = [[zero::<T>(); N]; N];
         (0..side).for_each(|i| (0..side).for_each(|j| packed[i][j] = a[(i, j)]));
         let (mut reciprocals, mut order, mut swaps) =
@@ -88,4 +90,21 @@ impl<T: Scalar, const N: usize> SmallLu<T, N> {
             }
         }
     }
+}
+
+#[cfg(test)]
+thread_local!(static ROOM: std::cell::Cell<usize> = const { std::cell::Cell::new(0) });
+
+#[test]
+fn tiny_systems_are_solved_on_the_stack_and_the_commonest_with_constant_sides() {
+    use faer::{Mat, Par};
+    let rooms = |side| {
+        let (a, mut x) = (Mat::<f32>::identity(side, side), Mat::zeros(side, side));
+        crate::lu::solve(a.as_ref(), a.as_ref(), x.as_mut(), Par::Seq);
+        let solving = ROOM.take();
+        crate::lu::determinant(a.as_ref(), Par::Seq);
+        [solving, ROOM.take()]
+    };
+    // A determinant of three rows has a formula.
+    assert_eq!([3, 4, 5, 8, 9].map(rooms), [[3, 0], [4, 4], [8, 8], [8, 8], [0, 0]]);
 }

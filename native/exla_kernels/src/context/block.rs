@@ -269,6 +269,7 @@ pub fn release_cached_blocks() {
 /// That is faster than a fault for each.
 pub fn prefault(bytes: &[u8]) {
     if bytes.len() >= MAPPED_FROM {
+        mark!("prefault");
         #[cfg(target_os = "linux")]
         // SAFETY: the advice only reads pages that the slice is in.
         unsafe {

@@ -42,6 +42,10 @@ pub fn thread_count() -> usize {
         });
         unbound.ok().and_then(|thread| thread.join().ok()).unwrap_or_else(count)
     });
+    #[cfg(test)]
+    if crate::marks::recording::is_on() {
+        return 2;
+    }
     BUDGET.load(Relaxed).min(*AVAILABLE)
 }
 

@@ -293,6 +293,7 @@ fn start_workers() {
 
 /// The caller works too, and waits only for tasks that another thread has begun.
 pub fn for_each(count: usize, task: &(dyn Fn(usize) + Sync)) {
+    mark!(if count > 1 { "several tasks" } else { "one task" });
     let helpers = count.min(thread_count()).saturating_sub(1);
     if helpers == 0 {
         return (0..count).for_each(|index| {

@@ -91,6 +91,7 @@ fn power_of_singles(operands: [&[u8]; 2], out: &mut [u8]) {
         _ if vectorized!(widest if true, bases.iter().fold(true, |all, x| all & (*x > 0.0) & is_ordinary(x)))
             && vectorized!(widest if true, exponents.iter().fold(true, |all, y| all & is_ordinary(y))) =>
         {
+            mark!("vector power");
             zip(operands, out, math::power)
         }
         _ => zip_slowly(operands, out, |x: f32, y: f32| f64::from(x).powf(y.into()) as f32),

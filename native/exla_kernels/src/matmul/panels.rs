@@ -87,6 +87,7 @@ for_each_isa! {
             let alternates = part.len() == lanes && part.iter().zip((part[0]..).step_by(2)).all(|(&at, next)| at == next);
             for (p, place) in depth.iter().enumerate() {
                 if alternates && S::IS_PLAIN {
+                    mark!("every other column");
                     let first = start + place + part[0];
                     let both = [S::load::<I>(base, first), S::load::<I>(base, first + lanes as isize - 1)];
                     let values = from_lanes::<T, I>(|j| lane::<T, I>(&both[2 * j / lanes], 2 * j % lanes + 2 * j / lanes));

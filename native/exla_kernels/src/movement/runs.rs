@@ -12,18 +12,15 @@ const AHEAD: usize = 16 * LINE;
 
 /// Copies `length` bytes from each of `starts` to places in `out` that are `apart`.
 pub fn copy_runs(source: &[u8], starts: &[usize], length: usize, out: &mut [u8], apart: usize) {
-    if goes_in_vectors(starts, length) {
+    let repeats = matches!(starts, [first, .., last] if first == last);
+    if (LINE..if repeats { CACHED } else { LONG }).contains(&length) {
+        mark!("runs in vectors");
         // SAFETY: no vector is longer than a line.
         return unsafe { in_vectors(source, starts, length, out, apart) };
     }
     for (index, &start) in starts.iter().enumerate() {
         out[index * apart..][..length].copy_from_slice(&source[start..][..length]);
     }
-}
-
-fn goes_in_vectors(starts: &[usize], length: usize) -> bool {
-    let repeats = matches!(starts, [first, .., last] if first == last);
-    (LINE..if repeats { CACHED } else { LONG }).contains(&length)
 }
 
 for_each_isa! {
@@ -33,6 +30,7 @@ for_each_isa! {
         for (index, &start) in starts.iter().enumerate() {
             let (from, to) = (source[start..][..length].as_ptr(), out[index * apart..][..length].as_mut_ptr());
             let next = source.as_ptr().wrapping_add(*starts.get(index + 1).unwrap_or(&start));
+            prefetch(isa, next);
             // The first and the last vector overlap the others, whose stores are aligned.
             store::<u8, I>(load::<u8, I>(from), to);
             let mut at = width - to.addr() % width;
@@ -46,13 +44,4 @@ for_each_isa! {
             store::<u8, I>(load::<u8, I>(from.add(length - width)), to.add(length - width));
         }
     }
-}
-
-#[test]
-fn short_runs_and_repeated_ones_go_in_vectors() {
-    assert_eq!(
-        [63, 64, 2047, 2048].map(|length| goes_in_vectors(&[0, 4096], length)),
-        [false, true, true, false]
-    );
-    assert!(goes_in_vectors(&[0, 0], 4000));
 }

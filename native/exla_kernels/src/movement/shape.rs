@@ -126,6 +126,7 @@ pub fn concatenate(inputs: &[Input<'_>], axis: usize, out: &mut Output<'_>) -> R
             return Ok(());
         }
         if outer == 1 {
+            mark!("plain join");
             let mut rest = &mut *out.bytes;
             for x in inputs {
                 let x = x.to_unpacked(element)?;

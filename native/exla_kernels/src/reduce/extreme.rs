@@ -48,6 +48,7 @@ fn whole(
     let element = x.ty.element().working();
     let x = x.to(element)?;
     if let (F32, [_, length @ ..=READ_TWICE_UP_TO, 1]) = (element, shape) {
+        mark!("row read twice");
         in_rows_of_singles(extreme, x.values(), length, last_tie, out);
         return Ok(());
     }

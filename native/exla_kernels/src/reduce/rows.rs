@@ -81,11 +81,3 @@ fn along<T: Number>(x: &[T], identity: T, combine: impl Fn(T, T) -> T) -> T {
     }
     rest.iter().fold(total, |total, &value| combine(total, value))
 }
-
-#[test]
-fn rows_of_singles_are_summed_four_at_a_time() {
-    // Each way adds in an order of its own, and here only one of them keeps the ones.
-    let (row, mut sum) = ([1e8, -1e8, 1.0, 1.0, 0.0, 0.0, 0.0, 0.0], [0f32]);
-    row_reducer(Reducer::Sum, F32)(cast_slice::<f32, _>(&row), cast_slice_mut(&mut sum));
-    assert_eq!([sum[0], along(&row, 0.0, f32::plus)], [2.0, 0.0]);
-}

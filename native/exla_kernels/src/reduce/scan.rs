@@ -62,6 +62,7 @@ impl Walk {
         for_chunks(out, length * inner, 4, |mut start, mut chunk| {
             // Each step waits for the one before, so four rows take hardly longer than one.
             while inner == 1 && !reverse && chunk.len() >= 4 * length {
+                mark!("four rows");
                 let mut row = || chunk.split_off_mut(..length).expect("four are left");
                 let rows = [row(), row(), row(), row()];
                 let values = [0, 1, 2, 3].map(|i| &x[start + i * length..][..length]);

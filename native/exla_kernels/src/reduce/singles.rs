@@ -171,6 +171,7 @@ fn across_lanes<C: Combine, I: Isa>(
     isa: I,
     [a, b, c, d]: [Vector<I>; TOGETHER],
 ) -> [f32; TOGETHER] {
+    mark!("four rows");
     // In each four lanes, the pairs of one vector and then those of the other.
     macro_rules! pairs {
         ($low:expr, $high:expr) => {{

@@ -98,6 +98,7 @@ pub fn reduce(reducer: Reducer, x: Input<'_>, window: &Window, out: &mut Output<
     let (declared, taps) = (x.ty.element(), window.dims.iter().product::<usize>());
     let run = longest_run(x.ty.dims(), window);
     if run >= LONG_RUN && !declared.is_packed() {
+        mark!("windows by runs");
         return reduce_runs(reducer, x, (window, run), out);
     }
     // A long running total in f32 would lose digits.

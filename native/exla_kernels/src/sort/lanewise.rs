@@ -36,6 +36,7 @@ impl Network {
 
     /// Sorts up to [`LANES`] rows. `spare` must have room for that many, and be aligned for vectors.
     pub fn sort(&self, rows: &mut [u32], spare: &mut [u32]) {
+        mark!("sorting network");
         let (length, count) = (self.length, rows.len() / self.length);
         let columns: &mut [[u32; LANES]] = cast_slice_mut(&mut spare[..LANES * length]);
         let lanes = columns.iter_mut().map(|column| &mut column[..count]);
@@ -53,9 +54,8 @@ impl Network {
 }
 
 #[test]
-fn many_short_rows_get_the_network_and_it_has_no_padding() {
+fn the_network_has_no_padding() {
     let size = |rows, length| Network::new(rows, length).map(|network| network.pairs.len());
     // These are Knuth's counts.
     assert_eq!([8, 9, 16].map(|length| size(32, length)), [19, 26, 63].map(Some));
-    assert_eq!([size(31, 8), size(32, LONGEST + 1)], [None; 2]);
 }

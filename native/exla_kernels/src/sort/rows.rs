@@ -164,6 +164,7 @@ fn order_by<P: Pair>(
                 vectorized!(for (group, first) in batch.chunks(16).zip((first..).step_by(16)) {
                     // After the first few, most groups have none.
                     if group.iter().fold(false, |any, &key| any | is_candidate(key)) {
+                        mark!("group with a candidate");
                         for (&key, position) in
                             group.iter().zip(first..).filter(|(key, _)| is_candidate(**key))
                         {
