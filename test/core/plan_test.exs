@@ -213,6 +213,21 @@ defmodule EXLA.PlanTest do
       end
     end
 
+    test "copies a constant that is too large to fold once, as a program with no loop does" do
+      data = for i <- 1..90_000, into: <<>>, do: <<rem(i, 7)::float-32-native>>
+
+      table = fn ->
+        op(:transpose, [Graph.constant(data, Typespec.tensor({:f, 32}, {300, 300}))])
+      end
+
+      once = &[op(:add, [&1, table.()])]
+
+      for program <- [once, &repeat(3, [&1], fn _, [total] -> once.(total) end)] do
+        {steps, _} = plan([{300, 300}], program)
+        assert Enum.filter(steps, &(&1 =~ "copy")) == ["copy"]
+      end
+    end
+
     test "does once what is the same in every round, unless that widens a weight" do
       {steps, rules} =
         plan([{200, 200}, {{200, 200}, {:s, 8}}], fn x, weights ->

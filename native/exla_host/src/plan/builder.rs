@@ -153,14 +153,15 @@ impl<'a> Builder<'a> {
         Ok(self.locations[id].clone().expect("a value is placed where all of its uses see it"))
     }
 
-    /// Plans a block, which repeats if it has parameters. What it copies is not there for the steps
-    /// after it.
+    /// Plans a block. An inner one repeats if it has parameters. What it copies is not there for the
+    /// steps after it.
     pub fn nested<T>(
         &mut self,
         parameters: &[Location],
         body: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<(Vec<Step>, T)> {
-        let (varying_from, mark) = (parameters.iter().map(|x| x.local).min(), self.moved.len());
+        let (is_main, mark) = (self.outer.is_empty(), self.moved.len());
+        let varying_from = parameters.iter().map(|x| x.local).min().filter(|_| !is_main);
         self.outer.push(Outer { steps: std::mem::take(&mut self.steps), varying_from });
         let value = body(self)?;
         for (id, earlier) in self.moved.drain(mark..).rev() {
