@@ -303,7 +303,36 @@ defmodule Bench.Sweep.Rows do
          PyTorch: "torch.fft.fft(x)", NumPy: "np.fft.fft(x)"}
       end
 
-    by_rows ++ by_columns ++ along_rows ++ transforms
+    products =
+      for side <- [2, 4, 9, 33] do
+        count = div(4_000_000, side ** 3 + 40)
+
+        {"#{count} products of #{side}×#{side}",
+         List.duplicate("normal(#{count}, #{side}, #{side})", 2),
+         &Nx.dot(&1, [2], [0], &2, [1], [0]), both("x @ y")}
+      end
+
+    depthwise =
+      for {channels, side, stride} <- [{1024, 7, 1}, {512, 14, 1}, {32, 56, 2}] do
+        {"depthwise convolution of #{side}×#{side}, stride #{stride}",
+         ["normal(4, #{channels}, #{side}, #{side})", "normal(#{channels}, 1, 3, 3)"],
+         &Nx.conv(&1, &2,
+           padding: [{1, 1}, {1, 1}],
+           strides: stride,
+           feature_group_size: channels
+         ), PyTorch: "F.conv2d(x, y, padding=1, stride=#{stride}, groups=#{channels})"}
+      end
+
+    others = [
+      {"covariance of 4 features", ["normal(100000, 4)", "normal(100000, 4)"],
+       &Nx.dot(&1, [0], &2, [0]), both("x.T @ y")},
+      {"argmax, rows of 65537", ["distinct(7, 65537).astype(f32)"], &Nx.argmax(&1, axis: 1),
+       both("x.argmax(1)")},
+      {"sort, rows of 513, f64", ["distinct(974, 513).astype(f64)"], &Nx.sort(&1, axis: 1),
+       PyTorch: "x.sort(1)[0]", NumPy: "np.sort(x, 1)"}
+    ]
+
+    by_rows ++ by_columns ++ along_rows ++ transforms ++ products ++ depthwise ++ others
   end
 
   defp both(expression), do: [PyTorch: expression, NumPy: expression]

@@ -69,8 +69,8 @@ defmodule EXLA.ProgramsTest do
         {:attention, 40, ["f32, few", "bf16, many", "values)", "  attention", "compiled loop"]},
         {:convolution, 30, ["Winograd, and", "lanewise", "packed, and"]},
         {:short_rows, 20, ["sort", "argmax"]},
-        {:long_rows, 10, ["inner", "top_k", "window"]},
-        {:small_systems, 20, ["solve", "determinant", "fft"]}
+        {:long_rows, 20, ["inner", "tiny", "top_k", "window"]},
+        {:small_systems, 20, ["solve", "determinant", "fft", "tiny"]}
       ] do
     test "random programs around the core #{core} give their op-by-op results" do
       {first, options} = {setting("EXLA_TEST_SEED", 1), [client: :host, engine: :native]}

@@ -10,6 +10,7 @@ use exla_graph::{Binary, Conv, Dims, Dot, Epsilon, Extreme, Op, Reducer, Unary, 
 
 use self::support::{Tensor, apply_all};
 use crate::marks::recording::{Seen, record};
+use crate::matmul::lanes_here;
 use crate::{Attention, Block, Following, Kernel, Operand, Strided, View, keep_awake, prepare};
 
 fn singles(dims: &[usize]) -> Tensor {
@@ -85,6 +86,30 @@ const SORT: Op = Op::Sort { axis: 1, descending: false };
 fn many_short_rows_are_sorted_by_a_network() {
     let shapes = [[32, 384], [31, 384], [32, 385]];
     assert_eq!(shapes.map(|dims| takes("sorting network", &SORT, &[&dims])), [true, false, false]);
+}
+
+#[test]
+fn a_row_just_past_a_network_is_merged_from_pieces() {
+    let merges = |length| count("merge", &run(&SORT, &[&singles(&[1, length])]));
+    assert_eq!([600, 1024, 1025, 1536, 1537, 8193, 16_385].map(merges), [0, 0, 1, 1, 0, 1, 2]);
+}
+
+#[test]
+fn doubles_and_positions_go_through_the_network_if_a_vector_holds_eight() {
+    let argsort = Op::Argsort { axis: 1, descending: false };
+    for (op, element) in [(SORT, F64), (SORT, S64), (argsort, F32)] {
+        let networks = |length| {
+            count("bitonic network", &run(&op, &[&Tensor::small(element, &[1, length], 0)]))
+        };
+        assert_eq!([39, 40].map(networks), [0, usize::from(lanes_here::<u64>() >= 8)], "{op:?}");
+    }
+}
+
+#[test]
+fn argmax_shares_a_row_among_threads_only_if_it_is_alone_or_very_long() {
+    let _awake = keep_awake();
+    let jobs = |dims: [usize; 2]| count("several tasks", &run(&argmax(1), &[&singles(&dims)]));
+    assert_eq!([[1, 1 << 16], [3, 1 << 16], [3, 1 << 20]].map(jobs), [1, 1, 4]);
 }
 
 #[test]

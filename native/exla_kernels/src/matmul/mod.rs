@@ -21,6 +21,7 @@ mod streamed;
 mod sum;
 mod thin;
 mod tiles;
+mod tiny;
 mod transposed;
 
 pub use self::contraction::{Axis, Contraction};
@@ -29,5 +30,5 @@ pub use self::kernel::Matmul;
 pub use self::packed::Finish;
 pub use self::recent::of_dense;
 pub use self::source::{Bf16, Half, Same, Source};
-pub use self::sum::{Sum, tile_width_here};
+pub use self::sum::{Sum, lanes_here, tile_width_here};
 pub use self::tiles::{ROWS, Sliver, sweep};

@@ -11,6 +11,7 @@ use super::panels::{self, Pack};
 use super::source::{Bf16, Reader, Source};
 use super::sum::{Sum, tile_width_here};
 use super::thin::{self, Lines, Multiply};
+use super::tiny::{self, Tiny};
 use super::{lanewise, pairs, streamed, tiles, transposed};
 use crate::Result;
 use crate::context::block::Block;
@@ -21,6 +22,8 @@ use crate::view::{Axes, place};
 const DEEPEST_PART: usize = 8192;
 /// The same for the kernels that set no sums aside.
 const DEEPEST_WHOLE: usize = 2 * DEEPEST_PART;
+/// The same for the tiny kernel, whose threads share such parts.
+const TINY_PART: usize = 512;
 /// From this many rows on, `bf16` is packed in pairs on a processor that is faster so.
 const PAIRS_FROM: usize = 33;
 /// The most partial sums to set aside, where there is a choice.
@@ -39,7 +42,8 @@ pub struct Factor<T> {
     reader: Reader<T>,
     pack: Pack<T>,
     bits: usize,
-    is_bf16: bool,
+    source: TypeId,
+    tiny: Option<tiny::Multiply<T>>,
     thin: fn(Lines, usize) -> Multiply<T>,
     streamed: streamed::Multiply<T>,
 }
@@ -50,7 +54,8 @@ impl<T: Sum> Factor<T> {
             reader: Reader::of::<S>(),
             pack: panels::pack::<T, S>,
             bits: S::BITS,
-            is_bf16: TypeId::of::<S>() == TypeId::of::<Bf16>(),
+            source: TypeId::of::<S>(),
+            tiny: tiny::choose::<T, S>(),
             thin: thin::choose::<T, S>,
             streamed: streamed::choose::<T, S>(),
         }
@@ -63,6 +68,7 @@ enum Method<T> {
     Streamed(streamed::Multiply<T>),
     Transposed(transposed::Readers<T>),
     Lanewise(Lanes),
+    Tiny(Tiny, tiny::Multiply<T>),
 }
 
 /// An extent, cut into equal pieces but for the last.
@@ -190,8 +196,15 @@ impl<T: Sum> Schedule<T> {
         // Thin kernels want the few vectors on the left, and the packed one wants the result's rows.
         let mut other = shape.clone();
         other.swap();
+        let tiny_parts = k.div_ceil(TINY_PART).min(MOST_PARTIAL_SUMS / result_count).max(1);
+        let may_be_tiny = factors[0].source == factors[1].source && k / tiny_parts <= DEEPEST_PART;
+        let tiny =
+            factors[0].tiny.filter(|_| may_be_tiny && lanes.is_none()).and_then(|multiply| {
+                let turned = || Tiny::of::<T>(&other).map(|tiny| (tiny, multiply, true));
+                Tiny::of::<T>(&shape).map(|tiny| (tiny, multiply, false)).or_else(turned)
+            });
         let swapped = match (thin_lines(&shape), thin_lines(&other)) {
-            _ if lanes.is_some() => false,
+            _ if lanes.is_some() || tiny.is_some() => tiny.is_some_and(|tiny| tiny.2),
             (Some(_), Some(_)) => size(&other.rows) < size(&shape.rows),
             (None, None) => shape.rows.last().is_some_and(|axis| axis.out == 1),
             (straight, _) => straight.is_none(),
@@ -202,10 +215,17 @@ impl<T: Sum> Schedule<T> {
         }
 
         let threads = thread_count();
-        let is_bf16 = factors.iter().all(|factor| factor.is_bf16);
+        let is_bf16 = factors.iter().all(|factor| factor.source == TypeId::of::<Bf16>());
         let prefers_pairs = is_bf16 && size(&shape.rows) >= PAIRS_FROM && pairs::suit(&shape);
         let (method, [rows, depth, columns]) = if let Some(lanes) = lanes {
             (Method::Lanewise(lanes), [1, k, 1].map(|size| Cut::new(size, 1, 1)))
+        } else if let Some((tiny, multiply, _)) = tiny {
+            shape.batch.pop();
+            let (depth, items) = (Cut::new(k, tiny_parts, 1), tiny.batch.size);
+            // The matrices of a task stay in the first-level cache from one tile to the next.
+            let each = (4 * TINY_PART).div_ceil(depth.piece * tiny.work());
+            let batch = Cut::new(items, items.div_ceil(each), 1);
+            (Method::Tiny(tiny, multiply), [batch, depth, Cut::new(1, 1, 1)])
         } else if let Some(lines) = thin_lines(&shape) {
             let (m, n, batch) = (size(&shape.rows), size(&shape.columns), size(&shape.batch));
             // Each task reads a stretch of memory of its own, which is what prefetching is best at.
@@ -270,12 +290,13 @@ impl<T: Sum> Schedule<T> {
             Method::Streamed(_) => "streamed",
             Method::Transposed(_) => "transposed",
             Method::Lanewise(..) => "lanewise",
+            Method::Tiny(..) => "tiny",
         }
     }
 
     /// The results in a row, if [`Self::run`] can have parts of rows finished as they are complete.
     pub fn finished_width(&self) -> Option<usize> {
-        let can = !matches!(self.method, Method::Thin(..) | Method::Lanewise(_));
+        let can = !matches!(self.method, Method::Thin(..) | Method::Lanewise(_) | Method::Tiny(..));
         (can && self.depth.count == 1).then_some(self.columns.size)
     }
 
@@ -316,6 +337,7 @@ impl<T: Sum> Schedule<T> {
         let area = depth.piece.min(depth.size) * columns.piece.min(columns.size);
         let cost = match self.method {
             Method::Lanewise(ref lanes) => area * lanes.count * lanes.runs.0 / 4,
+            Method::Tiny(tiny, _) => rows.piece * (area + 4) * tiny.work(),
             _ => area.saturating_mul(rows.piece + 4) / 4,
         };
         for_ranges(self.tasks, cost + 64, &|tasks| {
@@ -352,6 +374,7 @@ impl<T: Sum> Schedule<T> {
                         &Method::Transposed(readers) => {
                             transposed::run(&self.matrices, readers, &task, finish)?
                         }
+                        Method::Tiny(tiny, multiply) => multiply(tiny, &task),
                         Method::Lanewise(lanes) => {
                             let starts = [task.left, task.right]
                                 .map(|(base, at)| base.cast::<T>().offset(at));

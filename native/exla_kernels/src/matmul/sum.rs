@@ -102,14 +102,23 @@ pub const fn tile_width<T, I: Isa>() -> usize {
     lanes::<T, I>() * if has_many_registers::<I>() { 4 } else { 2 }
 }
 
-pub fn tile_width_here<T>() -> usize {
-    struct Width;
-    impl SimdOp for Width {
-        type Output = usize;
+/// The bytes of a vector and of a tile's row on this processor.
+fn widths_here() -> [usize; 2] {
+    struct Widths;
+    impl SimdOp for Widths {
+        type Output = [usize; 2];
 
-        fn eval<I: Isa>(self, _: I) -> usize {
-            tile_width::<u8, I>()
+        fn eval<I: Isa>(self, _: I) -> [usize; 2] {
+            [lanes::<u8, I>(), tile_width::<u8, I>()]
         }
     }
-    dispatch(Width) / size_of::<T>()
+    dispatch(Widths)
+}
+
+pub fn lanes_here<T>() -> usize {
+    widths_here()[0] / size_of::<T>()
+}
+
+pub fn tile_width_here<T>() -> usize {
+    widths_here()[1] / size_of::<T>()
 }

@@ -13,6 +13,8 @@ use crate::tensor::{Input, Output, around, intermediate};
 
 /// A long row's extreme is found block by block, and its position then in one block only.
 const BLOCK: usize = 4096;
+/// From this length on, threads share even one of several rows.
+const SHARED_FROM: usize = 1 << 20;
 /// The most elements that are widened at once, unless one row has more.
 const TILE: usize = 1 << 18;
 /// Shorter rows are not worth vectors.
@@ -143,11 +145,13 @@ fn typed<T: Number>(
     }
     if inner == 1 {
         let extreme_of = |block: &[T]| extreme_of(along, block);
+        // Threads that have rows of their own would lose more by sharing a short one than they gain.
+        let cost = if out.len() == 1 || length >= SHARED_FROM { BLOCK } else { 0 };
         return for_chunks(out, 1, length, |start, chunk| {
             for (dst, row) in chunk.iter_mut().zip(x[start * length..].chunks_exact(length)) {
                 let mut extremes =
                     vec![row[0]; if length > BLOCK { length.div_ceil(BLOCK) } else { 0 }];
-                for_chunks(&mut extremes, 1, BLOCK, |first, extremes| {
+                for_chunks(&mut extremes, 1, cost, |first, extremes| {
                     for (extreme, block) in
                         extremes.iter_mut().zip(row[first * BLOCK..].chunks(BLOCK))
                     {

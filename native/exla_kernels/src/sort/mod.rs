@@ -1,6 +1,7 @@
 //! Sort, argsort and top-k.
 
 mod lanewise;
+mod merge;
 mod network;
 mod radix;
 mod rows;

@@ -1,4 +1,4 @@
-//! A bitonic sorting network for 32-bit keys. It has no branch that depends on them, and compares a
+//! A bitonic sorting network for keys of 32 or 64 bits. It has no branch that depends on them, and compares a
 //! vector at a time.
 //!
 //! The number of a key's lane is taken as the high bits of its position. The network seldom compares
@@ -6,11 +6,25 @@
 
 use rten_simd::Isa;
 
+use crate::number::Plain;
 use crate::simd::{Vector, for_each_isa, from_lanes, lane, lanes};
 
 /// The vectors that go through three steps together, in registers.
 const GROUP: usize = 8;
 const MOST_LANES: usize = 16;
+
+pub trait Word: Plain + Ord + Into<u64> {
+    /// It fills the places that have no key.
+    const LAST: Self;
+}
+
+impl Word for u32 {
+    const LAST: Self = Self::MAX;
+}
+
+impl Word for u64 {
+    const LAST: Self = Self::MAX;
+}
 
 /// How many keys the network for `length` of them has.
 pub fn size(length: usize) -> usize {
@@ -18,10 +32,10 @@ pub fn size(length: usize) -> usize {
 }
 
 /// `spare` must have room for the network's [`size`], and be aligned for vectors.
-pub fn sort(keys: &mut [u32], spare: &mut [u32]) {
+pub fn sort<K: Word>(keys: &mut [K], spare: &mut [K]) {
     let (all, mut lanes) = (&mut spare[..size(keys.len())], 0);
     all[..keys.len()].copy_from_slice(keys);
-    all[keys.len()..].fill(u32::MAX);
+    all[keys.len()..].fill(K::LAST);
     // SAFETY: any bits are a valid vector, and valid keys.
     unsafe { sort_by_lanes(all, &mut lanes) };
     let count = all.len() / lanes;
@@ -34,22 +48,22 @@ pub fn sort(keys: &mut [u32], spare: &mut [u32]) {
 for_each_isa! {
     /// Leaves the smallest keys in the first lane of the vectors, and so on, and says how many lanes
     /// those have.
-    unsafe fn sort_by_lanes<>(_isa: I, all: &'a mut [u32], lane_count: &'a mut usize) {
+    unsafe fn sort_by_lanes<K: Word>(_isa: I, all: &'a mut [K], lane_count: &'a mut usize) {
         let ([], vectors, []) = all.align_to_mut::<Vector<I>>() else {
             unreachable!("the memory is aligned")
         };
-        sort_vectors::<I>(vectors);
-        *lane_count = lanes::<u32, I>();
+        sort_vectors::<K, I>(vectors);
+        *lane_count = lanes::<K, I>();
     }
 }
 
 #[inline(always)]
-fn sort_vectors<I: Isa>(vectors: &mut [Vector<I>]) {
+fn sort_vectors<K: Word, I: Isa>(vectors: &mut [Vector<I>]) {
     for dst in vectors.as_chunks_mut::<GROUP>().0 {
         let mut group = *dst;
         macro_rules! compare {
             ($($low:literal $high:literal),*) => {
-                $([group[$low], group[$high]] = ordered::<I>(group[$low], group[$high]);)*
+                $([group[$low], group[$high]] = ordered::<K, I>(group[$low], group[$high]);)*
             };
         }
         // The shortest network for eight.
@@ -59,27 +73,27 @@ fn sort_vectors<I: Isa>(vectors: &mut [Vector<I>]) {
     }
     // Each round merges pairs of sorted runs: first within each lane, and then of whole lanes.
     let (count, mut length) = (vectors.len(), GROUP);
-    while length < count * lanes::<u32, I>() {
+    while length < count * lanes::<K, I>() {
         match length / count {
             0 => {
                 for run in vectors.chunks_exact_mut(2 * length) {
                     let (low, high) = run.split_at_mut(length);
                     for (a, b) in low.iter_mut().zip(high.iter_mut().rev()) {
-                        [*a, *b] = ordered::<I>(*a, *b);
+                        [*a, *b] = ordered::<K, I>(*a, *b);
                     }
                 }
             }
-            1 => merge_lanes::<I, 1>(vectors),
-            2 => merge_lanes::<I, 2>(vectors),
-            4 => merge_lanes::<I, 4>(vectors),
-            _ => merge_lanes::<I, 8>(vectors),
+            1 => merge_lanes::<K, I, 1>(vectors),
+            2 => merge_lanes::<K, I, 2>(vectors),
+            4 => merge_lanes::<K, I, 4>(vectors),
+            _ => merge_lanes::<K, I, 8>(vectors),
         }
         let mut unsorted = length.min(count);
         while unsorted > 1 {
             unsorted /= match unsorted.ilog2() % 3 {
-                0 => split::<I, 8>(vectors, unsorted),
-                1 => split::<I, 2>(vectors, unsorted),
-                _ => split::<I, 4>(vectors, unsorted),
+                0 => split::<K, I, 8>(vectors, unsorted),
+                1 => split::<K, I, 2>(vectors, unsorted),
+                _ => split::<K, I, 4>(vectors, unsorted),
             };
         }
         length *= 2;
@@ -87,7 +101,7 @@ fn sort_vectors<I: Isa>(vectors: &mut [Vector<I>]) {
 }
 
 #[inline(always)]
-fn ordered<I: Isa>(a: Vector<I>, b: Vector<I>) -> [Vector<I>; 2] {
+pub fn ordered<K: Word, I: Isa>(a: Vector<I>, b: Vector<I>) -> [Vector<I>; 2] {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a vector of each size exists only where its instructions do.
     unsafe {
@@ -96,23 +110,24 @@ fn ordered<I: Isa>(a: Vector<I>, b: Vector<I>) -> [Vector<I>; 2] {
         macro_rules! both {
             ($($op:ident),*) => { [$(cast(&$op(cast(&a), cast(&b)))),*] };
         }
-        match size_of::<Vector<I>>() {
-            32 => return both!(_mm256_min_epu32, _mm256_max_epu32),
-            64 => return both!(_mm512_min_epu32, _mm512_max_epu32),
+        match [size_of::<K>(), size_of::<Vector<I>>()] {
+            [4, 32] => return both!(_mm256_min_epu32, _mm256_max_epu32),
+            [4, 64] => return both!(_mm512_min_epu32, _mm512_max_epu32),
+            [8, 64] => return both!(_mm512_min_epu64, _mm512_max_epu64),
             _ => {}
         }
     }
-    let at = lane::<u32, I>;
+    let at = lane::<K, I>;
     [
-        from_lanes::<u32, I>(|i| at(&a, i).min(at(&b, i))),
-        from_lanes::<u32, I>(|i| at(&a, i).max(at(&b, i))),
+        from_lanes::<K, I>(|i| at(&a, i).min(at(&b, i))),
+        from_lanes::<K, I>(|i| at(&a, i).max(at(&b, i))),
     ]
 }
 
 /// In each run of `length` vectors, the keys of a lane rise and then fall. This cuts it into `N` such
 /// runs, none of which has a key above one of the next, and gives `N`.
 #[inline(always)]
-fn split<I: Isa, const N: usize>(vectors: &mut [Vector<I>], length: usize) -> usize {
+fn split<K: Word, I: Isa, const N: usize>(vectors: &mut [Vector<I>], length: usize) -> usize {
     let part = length / N;
     for run in vectors.chunks_exact_mut(N * part) {
         for first in 0..part {
@@ -124,7 +139,7 @@ fn split<I: Isa, const N: usize>(vectors: &mut [Vector<I>], length: usize) -> us
                 for i in 0..N {
                     if i & distance == 0 && i + distance < N {
                         [group[i], group[i + distance]] =
-                            ordered::<I>(group[i], group[i + distance]);
+                            ordered::<K, I>(group[i], group[i + distance]);
                     }
                 }
             }
@@ -138,22 +153,22 @@ fn split<I: Isa, const N: usize>(vectors: &mut [Vector<I>], length: usize) -> us
 
 /// The steps across lanes that merge sorted runs of `WIDTH` lanes into runs of twice as many.
 #[inline(always)]
-fn merge_lanes<I: Isa, const WIDTH: usize>(vectors: &mut [Vector<I>]) {
+fn merge_lanes<K: Word, I: Isa, const WIDTH: usize>(vectors: &mut [Vector<I>]) {
     let (low, high) = vectors.split_at_mut(vectors.len() / 2);
     for (a, b) in low.iter_mut().zip(high.iter_mut().rev()) {
         let mut pair = [
-            against::<I>([*a, *b], 2 * WIDTH - 1, WIDTH),
-            against::<I>([*b, *a], 2 * WIDTH - 1, WIDTH),
+            against::<K, I>([*a, *b], 2 * WIDTH - 1, WIDTH),
+            against::<K, I>([*b, *a], 2 * WIDTH - 1, WIDTH),
         ];
         for vector in &mut pair {
             if WIDTH > 4 {
-                *vector = against::<I>([*vector; 2], 4, 4);
+                *vector = against::<K, I>([*vector; 2], 4, 4);
             }
             if WIDTH > 2 {
-                *vector = against::<I>([*vector; 2], 2, 2);
+                *vector = against::<K, I>([*vector; 2], 2, 2);
             }
             if WIDTH > 1 {
-                *vector = against::<I>([*vector; 2], 1, 1);
+                *vector = against::<K, I>([*vector; 2], 1, 1);
             }
         }
         [*a, *b] = pair;
@@ -163,8 +178,12 @@ fn merge_lanes<I: Isa, const WIDTH: usize>(vectors: &mut [Vector<I>]) {
 /// Each lane meets the one of `other` whose number differs in the bits of `flip`. It keeps the larger
 /// key if its own number has the bit `upper`.
 #[inline(always)]
-fn against<I: Isa>([own, other]: [Vector<I>; 2], flip: usize, upper: usize) -> Vector<I> {
-    let turned = from_lanes::<u32, I>(|i| lane::<u32, I>(&other, (i ^ flip) % lanes::<u32, I>()));
-    let both = ordered::<I>(own, turned);
-    from_lanes::<u32, I>(|i| lane::<u32, I>(&both[usize::from(i & upper != 0)], i))
+pub fn against<K: Word, I: Isa>(
+    [own, other]: [Vector<I>; 2],
+    flip: usize,
+    upper: usize,
+) -> Vector<I> {
+    let turned = from_lanes::<K, I>(|i| lane::<K, I>(&other, (i ^ flip) % lanes::<K, I>()));
+    let both = ordered::<K, I>(own, turned);
+    from_lanes::<K, I>(|i| lane::<K, I>(&both[usize::from(i & upper != 0)], i))
 }

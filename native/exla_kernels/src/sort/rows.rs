@@ -11,6 +11,8 @@ use crate::number::{Number, Plain};
 
 /// From this length on, sorting by digits beats comparing, for each 32 bits of the key.
 const RADIX_FROM: usize = 256;
+/// Up to this length, a network beats digits on keys with their positions.
+const PAIRS_IN_VECTORS_UP_TO: usize = 8192;
 
 /// A key above a position, which breaks ties and so makes an unstable sort stable.
 trait Pair: Plain + Ord {
@@ -91,7 +93,7 @@ fn sort_keys<T: Number, Key: Plain + Ord + Into<u64>>(
     let network = (size_of::<T>() == 4).then(|| Network::new(x.len() / length, length)).flatten();
     let (length, spare) = match network {
         Some(_) => (LANES * length, LANES * length),
-        None if size_of::<T>() == 4 => (length, words::spare_length(length)),
+        None if size_of::<T>() >= 4 => (length, words::spare_length(length)),
         None => (length, length),
     };
     for_rows(out, length, 16 * length, spare * size_of::<T>(), &|index, row, spare| {
@@ -110,7 +112,10 @@ fn sort_keys<T: Number, Key: Plain + Ord + Into<u64>>(
 fn sort_plain<Key: Plain + Ord + Into<u64>>(keys: &mut [Key], spare: &mut [Key]) {
     match by_digits(keys.len(), 8 * size_of::<Key>()) {
         _ if size_of::<Key>() == 4 => words::sort(cast_slice_mut(keys), cast_slice_mut(spare)),
-        true => radix::sort(keys, spare, 8 * size_of::<Key>(), Into::into),
+        _ if size_of::<Key>() == 8 && words::suits_long_keys(keys.len()) => {
+            words::sort_short::<u64>(cast_slice_mut(keys), cast_slice_mut(spare))
+        }
+        true => radix::sort(keys, &mut spare[..keys.len()], 8 * size_of::<Key>(), Into::into),
         false => keys.sort_unstable(),
     }
 }
@@ -143,46 +148,44 @@ fn order_by<P: Pair>(
     let kept = out.len() / rows;
     // For a few of many, only the candidates so far are kept, and thinned out when there are enough.
     let room = length.min(4 * kept + 2 * BATCH);
+    let is_short = size_of::<P>() == 8 && length <= PAIRS_IN_VECTORS_UP_TO;
+    let in_vectors = is_short && kept == length && words::suits_long_keys(length);
     let radix = by_digits(kept, bits) && kept == length;
+    let spare = if in_vectors { words::spare_length(length) } else { room * usize::from(radix) };
     let cost = 2 * length + 32 * kept;
-    for_rows(
-        out,
-        kept,
-        cost,
-        room * size_of::<P>() * if radix { 2 } else { 1 },
-        &|index, order, space| {
-            let (pairs, spare) = cast_slice_mut::<_, P>(space).split_at_mut(room);
-            let (mut count, mut limit, mut batch) = (0, None, [0; BATCH]);
-            for first in (0..length).step_by(BATCH) {
-                let batch = &mut batch[..BATCH.min(length - first)];
-                keys(index * length + first, batch);
-                if count + batch.len() > room {
-                    (limit, count) =
-                        (Some(pairs[..count].select_nth_unstable(kept - 1).1.key()), kept);
-                }
-                let is_candidate = |key: u64| limit.is_none_or(|limit| key < limit);
-                vectorized!(for (group, first) in batch.chunks(16).zip((first..).step_by(16)) {
-                    // After the first few, most groups have none.
-                    if group.iter().fold(false, |any, &key| any | is_candidate(key)) {
-                        mark!("group with a candidate");
-                        for (&key, position) in
-                            group.iter().zip(first..).filter(|(key, _)| is_candidate(**key))
-                        {
-                            pairs[count] = P::new(key, position);
-                            count += 1;
-                        }
+    for_rows(out, kept, cost, (spare + room) * size_of::<P>(), &|index, order, space| {
+        let (spare, pairs) = cast_slice_mut::<_, P>(space).split_at_mut(spare);
+        let (mut count, mut limit, mut batch) = (0, None, [0; BATCH]);
+        for first in (0..length).step_by(BATCH) {
+            let batch = &mut batch[..BATCH.min(length - first)];
+            keys(index * length + first, batch);
+            if count + batch.len() > room {
+                (limit, count) = (Some(pairs[..count].select_nth_unstable(kept - 1).1.key()), kept);
+            }
+            let is_candidate = |key: u64| limit.is_none_or(|limit| key < limit);
+            vectorized!(for (group, first) in batch.chunks(16).zip((first..).step_by(16)) {
+                // After the first few, most groups have none.
+                if group.iter().fold(false, |any, &key| any | is_candidate(key)) {
+                    mark!("group with a candidate");
+                    for (&key, position) in
+                        group.iter().zip(first..).filter(|(key, _)| is_candidate(**key))
+                    {
+                        pairs[count] = P::new(key, position);
+                        count += 1;
                     }
-                })
-            }
-            if radix {
-                radix::sort(pairs, spare, bits, P::key);
-            } else {
-                if kept < count {
-                    pairs[..count].select_nth_unstable(kept);
                 }
-                pairs[..kept].sort_unstable();
+            })
+        }
+        if in_vectors {
+            words::sort_short::<u64>(cast_slice_mut(pairs), cast_slice_mut(spare));
+        } else if radix {
+            radix::sort(pairs, spare, bits, P::key);
+        } else {
+            if kept < count {
+                pairs[..count].select_nth_unstable(kept);
             }
-            order.iter_mut().zip(pairs).for_each(|(dst, pair)| *dst = pair.position());
-        },
-    )
+            pairs[..kept].sort_unstable();
+        }
+        order.iter_mut().zip(pairs).for_each(|(dst, pair)| *dst = pair.position());
+    })
 }

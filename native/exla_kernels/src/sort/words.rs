@@ -1,15 +1,26 @@
-//! Sorts 32-bit keys. A long row is first dealt into parts that follow each other in order, and which
-//! threads then sort in the cache.
+//! Sorts keys of 32 or 64 bits. A row that suits no network is merged from pieces that do. A long one of 32 bits is
+//! dealt into parts that follow each other in order, and which threads then sort in the cache.
 
-use super::{network, radix};
+use super::merge::merge;
+use super::network::{self, Word};
+use super::radix;
 use crate::context::threads::{Shared, for_each};
+use crate::matmul::lanes_here;
 
 /// The fewest keys that are worth a network, and the most that one takes.
 const NETWORK_FROM: usize = 40;
 const NETWORK_UP_TO: usize = 8192;
+/// Between these lengths, merging beats both a network that is a quarter padding and dealing.
+const MERGED_FROM: usize = 1024;
+const MERGED_UP_TO: usize = 1 << 16;
 /// The keys in a part, unless they are too much alike to be told apart by their buckets.
 const PART: usize = 2048;
 const BUCKET_BITS: u32 = 13;
+
+/// Whether [`sort_short`] pays for so many keys of 64 bits. Only AVX-512 orders those in one instruction.
+pub fn suits_long_keys(length: usize) -> bool {
+    (NETWORK_FROM..=MERGED_UP_TO).contains(&length) && lanes_here::<u64>() >= 8
+}
 
 /// How many keys `spare` must have room for.
 pub fn spare_length(length: usize) -> usize {
@@ -19,9 +30,25 @@ pub fn spare_length(length: usize) -> usize {
 /// `spare` must be aligned for vectors.
 pub fn sort(keys: &mut [u32], spare: &mut [u32]) {
     match keys.len() {
-        NETWORK_FROM..=NETWORK_UP_TO => network::sort(keys, spare),
-        length if length < NETWORK_FROM || length > u32::MAX as usize => keys.sort_unstable(),
+        length if length <= MERGED_UP_TO => sort_short(keys, spare),
+        length if length > u32::MAX as usize => keys.sort_unstable(),
         length => sort_in_parts(keys, &mut spare[..length]),
+    }
+}
+
+/// `spare` must be aligned for vectors.
+pub fn sort_short<K: Word>(keys: &mut [K], spare: &mut [K]) {
+    let (length, size) = (keys.len(), keys.len().next_power_of_two());
+    if length < NETWORK_FROM {
+        keys.sort_unstable();
+    } else if length > NETWORK_UP_TO || (MERGED_FROM..=size / 4 * 3).contains(&length) {
+        mark!("merge");
+        keys.chunks_mut(size / 2).for_each(|piece| sort_short(piece, spare));
+        spare[..length].copy_from_slice(keys);
+        merge(&spare[..size / 2], &spare[size / 2..length], keys);
+    } else {
+        mark!("bitonic network");
+        network::sort(keys, spare);
     }
 }
 

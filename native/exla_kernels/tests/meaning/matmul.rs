@@ -28,6 +28,21 @@ fn kernel_name(op: &Op, operands: [&Tensor; 2]) -> String {
     prepare(op, &types.map(Strided::dense), &types, &infer(op, &types, Some(F32)).unwrap()).name()
 }
 
+/// Multiplies two batches of matrices, each of which may be stored transposed, and compares with a loop.
+fn is_exact([a, b]: [&Tensor; 2], turned: [bool; 2], result: ElementType) -> bool {
+    let axes = [if turned[0] { 1 } else { 2 }, if turned[1] { 2 } else { 1 }];
+    let [m, k, n] = [a.ty.dims()[3 - axes[0]], a.ty.dims()[axes[0]], b.ty.dims()[3 - axes[1]]];
+    let (x, y) = (a.values(), b.values());
+    let sum = |at: usize| {
+        let (h, i, j) = (at / (m * n), at / n % m, at % n);
+        let left = |p: usize| x[h * m * k + if turned[0] { p * m + i } else { i * k + p }];
+        let right = |p: usize| y[h * k * n + if turned[1] { j * k + p } else { p * n + j }];
+        (0..k).map(|p| left(p) * right(p)).sum::<f64>()
+    };
+    let actual = apply_as(&dot(&axes[..1], &axes[1..], &[0]), &[a, b], Some(result)).values();
+    actual.into_iter().eq((0..a.ty.dims()[0] * m * n).map(sum))
+}
+
 proptest! {
     #[test]
     fn a_product_is_exact_in_any_layout_and_type(
@@ -42,15 +57,19 @@ proptest! {
     ) {
         let a = Tensor::small(left, &if turned[0] { [batch, k, m] } else { [batch, m, k] }, 1);
         let b = Tensor::small(right, &if turned[1] { [batch, n, k] } else { [batch, k, n] }, 2);
-        let op = dot(&[if turned[0] { 1 } else { 2 }], &[if turned[1] { 2 } else { 1 }], &[0]);
-        let (x, y) = (a.values(), b.values());
-        let expected: Vec<f64> = (0..batch * m * n).map(|at| {
-            let (h, i, j) = (at / (m * n), at / n % m, at % n);
-            (0..k).map(|p| {
-                x[h * m * k + if turned[0] { p * m + i } else { i * k + p }] * y[h * k * n + if turned[1] { j * k + p } else { p * n + j }]
-            }).sum()
-        }).collect();
-        prop_assert_eq!(apply_as(&op, &[&a, &b], Some(result)).values(), expected);
+        prop_assert!(is_exact([&a, &b], turned, result));
+    }
+
+    #[test]
+    fn many_tiny_products_and_deep_ones_are_exact(
+        (batch, k) in prop_oneof![9 => (1..300usize, 1..20usize), 3 => (1..3usize, 500..1600usize), 1 => (Just(1), Just(33_000))],
+        [m, n] in [prop_oneof![1..10usize, 1..34usize], prop_oneof![1..10usize, 1..34usize]], turned in any::<[bool; 2]>(),
+        (element, result) in select(vec![(F32, F32), (F32, F32), (BF16, F32), (F16, F32), (F64, F64), (S32, S32), (S64, S64), (C64, C64)]),
+    ) {
+        let (m, n) = if k > 2000 { (m % 5 + 1, n % 5 + 1) } else { (m, n) };
+        let a = Tensor::small(element, &if turned[0] { [batch, k, m] } else { [batch, m, k] }, 1);
+        let b = Tensor::small(element, &if turned[1] { [batch, n, k] } else { [batch, k, n] }, 2);
+        prop_assert!(is_exact([&a, &b], turned, result));
     }
 
     #[test]
@@ -75,7 +94,7 @@ proptest! {
     fn a_convolution_is_exact_in_any_layout(
         orders in [Just(vec![0usize, 1, 2, 3]).prop_shuffle(), Just(vec![0, 1, 2, 3]).prop_shuffle(), Just(vec![0, 1, 2, 3]).prop_shuffle()],
         usual in select(vec![None, Some([[0, 1, 2, 3]; 3]), Some([[0, 3, 1, 2], [3, 2, 0, 1], [0, 3, 1, 2]])]),
-        (groups, channels, filters) in select(vec![(1usize, 3usize, 20usize), (1, 9, 2), (2, 2, 5), (11, 1, 1), (9, 1, 2)]),
+        (groups, channels, filters) in select(vec![(1usize, 3usize, 20usize), (1, 9, 2), (2, 2, 5), (11, 1, 1), (3, 1, 1), (1, 1, 1), (9, 1, 2)]),
         by_batch: bool, size in prop_oneof![3 => 6..12usize, 1 => 17..42usize], taps in 1..4usize, stride in 1..4usize, dilations in [1..5usize, 1..3],
         low in -1..6i64, high in 0..3i64,
     ) {
@@ -227,9 +246,15 @@ fn a_tall_matrix_is_thin_only_against_very_few_columns() {
 }
 
 #[test]
-fn a_depthwise_convolution_goes_by_lanes_in_either_layout() {
-    for order in [[0, 1, 2, 3], [0, 3, 1, 2]].map(|order| Dims::from_slice(&order)) {
-        let ones = Dims::from_elem(1, 2);
+fn a_depthwise_convolution_packs_nothing_in_either_layout() {
+    const LANEWISE: &str = "conv (f32 by f32 in f32, lanewise)";
+    #[cfg(target_arch = "x86_64")]
+    let has_masks = is_x86_feature_detected!("avx2");
+    #[cfg(not(target_arch = "x86_64"))]
+    let has_masks = false;
+    let first = if has_masks { "conv (depthwise)" } else { LANEWISE };
+    for (order, expected) in [([0, 1, 2, 3], first), ([0, 3, 1, 2], LANEWISE)] {
+        let (order, ones) = (Dims::from_slice(&order), Dims::from_elem(1, 2));
         let conv = Conv {
             strides: ones.clone(),
             padding: vec![(1, 1); 2],
@@ -243,7 +268,54 @@ fn a_depthwise_convolution_goes_by_lanes_in_either_layout() {
         };
         let [x, kernel] = [[1, 20, 20, 20], [3, 3, 1, 20]].map(|dims| Tensor::small(F32, &dims, 0));
         let name = kernel_name(&Op::Conv(conv.into()), [&x, &kernel]);
-        assert_eq!(name, "conv (f32 by f32 in f32, lanewise)");
+        assert_eq!(name, expected);
+    }
+}
+
+#[test]
+fn a_depthwise_convolution_of_any_width_treats_padding_as_zeros() {
+    let cases = (1..=70).flat_map(|width| [1, 2].map(|stride| (width, stride)));
+    for (width, stride) in cases.chain([(300, 1), (301, 2)]) {
+        let (ones, order) = (Dims::from_elem(1, 2), Dims::from_iter(0..4));
+        let (edge, channels, taps) = (width as i64 % 3 + 2, 2 + width % 40, [3, 1 + width % 5]);
+        let op = Op::Conv(Box::new(Conv {
+            strides: [1 + width % 3, stride][..].into(),
+            padding: vec![(edge, 1), (edge - 1, edge)],
+            input_dilation: ones.clone(),
+            kernel_dilation: ones,
+            feature_groups: channels,
+            batch_groups: 1,
+            input_permutation: order.clone(),
+            kernel_permutation: order.clone(),
+            output_permutation: order,
+        }));
+        // Another kernel runs it in `f64`.
+        let [actual, expected] = [F32, F64].map(|element| {
+            let x = Tensor::small(element, &[2, channels, 2 + width % 21, width], 1);
+            let tap = |i: usize| if i == 0 { f64::INFINITY } else { (i * i % 7) as f64 - 3.0 };
+            let kernel = Tensor::new(element, &[channels, 1, taps[0], taps[1]], tap);
+            apply_as(&op, &[&x, &kernel], None).values()
+        });
+        let is_same = |(a, b): (&f64, &f64)| a == b || (a.is_nan() && b.is_nan());
+        assert!(actual.iter().zip(&expected).all(is_same), "{width} by {stride}");
+    }
+}
+
+#[test]
+fn small_results_need_no_packing_unless_their_rows_would_be_gathered_often() {
+    for ([m, k, n], axis, is_tiny) in [
+        ([2, 2, 2], 1, true),
+        ([32, 900, 32], 1, true),
+        ([3, 40_000, 2], 1, true),
+        ([3, 16, 2], 2, true),
+        ([3, 17, 2], 2, false),
+        ([33, 8, 8], 1, false),
+        ([8, 8, 33], 1, false),
+        ([4, 900, 32], 1, false),
+    ] {
+        let y = Tensor::small(F32, &if axis == 1 { [2, k, n] } else { [2, n, k] }, 0);
+        let name = kernel_name(&dot(&[2], &[axis], &[0]), [&Tensor::small(F32, &[2, m, k], 0), &y]);
+        assert_eq!(name.ends_with("tiny)"), is_tiny, "{name} for {m} by {k} by {n}");
     }
 }
 

@@ -1,6 +1,6 @@
 use std::cmp::Ordering;
 
-use exla_graph::ElementType::{F32, F64, S16, U32};
+use exla_graph::ElementType::{F32, F64, S16, U32, U64};
 use exla_graph::{Binary, Extreme, Op, Reducer};
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -11,7 +11,7 @@ use crate::support::{Tensor, apply, apply_all};
 fn rows() -> impl Strategy<Value = (exla_graph::ElementType, usize, u64, bool)> {
     (
         select(vec![F32, F64, S16]),
-        select(vec![1usize, 7, 33, 600, 2100, 9000]),
+        select(vec![1usize, 7, 33, 47, 600, 2100, 9000]),
         any::<u64>(),
         any::<bool>(),
     )
@@ -116,13 +116,18 @@ fn words_are_sorted_at_every_length_and_however_they_are_spread() {
         &|i| if i % 1000 == 0 { u32::MAX } else { scattered(i) % 50_000 },
         &|i| !(i as u32),
     ];
-    for length in (38..300).chain([511, 512, 513, 4097, 8192, 8193, 70_001]) {
-        for spread in spreads {
-            let x = Tensor::new(U32, &[length], |i| spread(i).into());
+    for length in (38..300).chain(1020..1060).chain([513, 4097, 8192, 8193, 24_999, 65_536, 70_001])
+    {
+        // As `u64`, the largest word saturates to the key that fills a network.
+        let widths = [(U32, 1.0), (U64, 4_294_967_298.0)];
+        for (spread, (element, scale)) in
+            spreads.into_iter().flat_map(|it| widths.map(|width| (it, width)))
+        {
+            let x = Tensor::new(element, &[length], |i| f64::from(spread(i)) * scale);
             let mut expected = x.values();
             expected.sort_by(f64::total_cmp);
             let sorted = apply(&Op::Sort { axis: 0, descending: false }, &[&x]).values();
-            assert!(sorted == expected, "{length} keys");
+            assert!(sorted == expected, "{length} keys of {element}");
         }
     }
 }

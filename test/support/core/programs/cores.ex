@@ -36,12 +36,12 @@ defmodule EXLA.Test.Programs.Cores do
     [channels, filters] = for _ <- 1..2, do: one_of([32, 48, 80])
     [height, width] = for _ <- 1..2, do: between(9, 14)
 
-    # These are for Winograd's method, for packing every other column, and for the lanewise kernel.
+    # These are for Winograd's method, for packing every other column, and for the depthwise kernels.
     {[channels, width], {_, features, _, _} = kernel, stride} =
       weighted([
         {{[channels, width], {filters, channels, 3, 3}, 1}, 3},
         {{[8, between(40, 150)], {filters, 8, 1, 1}, 2}, 1},
-        {{[8, between(17, 90)], {8, 1, 3, 3}, 1}, 1}
+        {{[8, between(3, 90)], {8, 1, 3, 3}, between(1, 2)}, 2}
       ])
 
     {shape, order, per_filter} =
@@ -52,6 +52,8 @@ defmodule EXLA.Test.Programs.Cores do
 
     # Zeros among the taps send Winograd's method back to the direct one.
     taps = for _ <- 1..53, do: one_of([between(1, 12), between(-12, -1)]) / 4
+    kernel_order = one_of([[0, 1, 2, 3], [3, 2, 0, 1], [3, 2, 0, 1]])
+    kernel = if kernel_order == [0, 1, 2, 3], do: kernel, else: filters_last(kernel)
     kernel = if chance?(80), do: input(@f32, kernel, taps), else: input(@f32, kernel)
 
     :conv
@@ -61,7 +63,7 @@ defmodule EXLA.Test.Programs.Cores do
       input_dilation: [1, 1],
       kernel_dilation: [1, 1],
       input_permutation: order,
-      kernel_permutation: [0, 1, 2, 3],
+      kernel_permutation: kernel_order,
       feature_group_size: div(channels, features),
       batch_group_size: 1,
       output_permutation: order
@@ -86,6 +88,9 @@ defmodule EXLA.Test.Programs.Cores do
     window = one_of([length, between(100, 1000)])
     turned = op(:transpose, [x], [])
     op(:top_k, [x], k: between(1, 40))
+    keys = op(:as_type, [x], type: one_of(f: 32, f: 32, f: 64, s: 64))
+    op(one_of([:sort, :argsort]), [keys], axis: 1, direction: one_of([:asc, :desc]))
+    op(:dot, for(_ <- 1..2, do: input(@f32, {length, rows})), contract_axes: {[0], [0]})
     op(:concatenate, [x, input(@f32, {1, length})], axis: 0)
     op(:dot, for(_ <- 1..2, do: input(@f32, {40_000})), contract_axes: {[0], [0]})
     op(:dot, [turned, input(@f32, {rows, between(2, 20)})], contract_axes: {[1], [0]})
@@ -111,9 +116,17 @@ defmodule EXLA.Test.Programs.Cores do
     signal = op(:as_type, [signal], type: one_of(f: 32, c: 64))
     spectrum = op(one_of([:fft, :ifft]), [signal], length: elem(signal.shape, 1), eps: 1.0e-10)
     op(:determinant, [a])
+
+    op(:dot, [a, noise],
+      contract_axes: {[between(1, 2)], [between(1, 2)]},
+      batch_axes: {[0], [0]}
+    )
+
     op(:solve, [a, input(@f32, {batch, side, between(1, side)})])
     op(one_of([:real, :imag]), [spectrum])
   end
+
+  defp filters_last({filters, channels, height, width}), do: {height, width, channels, filters}
 
   # A bias, a batch norm, a residual or a ReLU, which the kernel before them may absorb.
   defp epilogue(y, shapes) do
