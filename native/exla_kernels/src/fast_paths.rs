@@ -234,19 +234,20 @@ fn the_hottest_loops_may_use_the_widest_vectors() {
 
 #[test]
 fn every_matmul_kernel_asks_for_its_weights_ahead() {
-    for (rows, axis, method) in [
-        (1, 0, "thin, by rows"),
-        (1, 1, "thin, by columns"),
-        (16, 0, "streamed"),
-        (48, 1, "transposed"),
-        (200, 0, "packed"),
+    // With the widest vectors, the thin kernel asks for every other line of a column.
+    for (rows, axis, method, least) in [
+        (1, 0, "thin, by rows", 0.7),
+        (1, 1, "thin, by columns", 0.49),
+        (16, 0, "streamed", 0.7),
+        (48, 1, "transposed", 0.7),
+        (200, 0, "packed", 0.7),
     ] {
         let (x, weights) = (singles(&[rows, 1024]), singles(&[1024, 1024]));
         let (kernel, mut out) = prepared(&dot(axis), [&x, &weights]);
         assert!(kernel.name().contains(method), "{} for {rows} rows", kernel.name());
         let (seen, _) = record(|| kernel.run(&[&x.data, &weights.data], &mut [&mut out]).unwrap());
         let part = prefetched(&weights.data, &seen);
-        assert!(part > 0.7, "{method}: {part}");
+        assert!(part > least, "{method}: {part}");
     }
 }
 

@@ -196,10 +196,9 @@ unsafe fn add_dots<T: Sum, S: Source<T>, I: Isa, const M: usize, const J: usize,
         }
         let mut p = 0;
         while p + line <= part.length {
+            // Where a step reads two cache lines, asking for both is slower.
             for column in columns {
-                for at in (p..p + line).step_by(512 / S::BITS) {
-                    prefetch(isa, S::address(base, column + at as isize).wrapping_add(AHEAD));
-                }
+                prefetch(isa, S::address(base, column + p as isize).wrapping_add(AHEAD));
             }
             for _ in 0..line / (U * lanes) {
                 for u in 0..U {
