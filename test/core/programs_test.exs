@@ -65,8 +65,8 @@ defmodule EXLA.ProgramsTest do
   end
 
   for {core, count, kernels} <- [
-        {:layer, 40, ["streamed", "transposed", "thin, by columns", "packed", ", and 2 ops"]},
-        {:attention, 40, ["f32, few", "bf16, many", "values)", "  attention", "compiled loop"]},
+        {:layer, 60, ["streamed", "transposed", "thin, by columns", "packed", ", and 2 ops"]},
+        {:attention, 60, ["f32, few", "bf16, many", "values)", "  attention", "compiled loop"]},
         {:convolution, 30, ["Winograd, and", "lanewise", "packed, and"]},
         {:short_rows, 20, ["sort", "argmax"]},
         {:long_rows, 20, ["inner", "tiny", "top_k", "window"]},
@@ -115,6 +115,17 @@ defmodule EXLA.ProgramsTest do
       assert Enum.count(results, &is_nil/1) > 0.7 * length(results)
       assert unbounded < 0.1 * length(results)
     end
+  end
+
+  test "attention's results have tight bounds, so that a wrong weight would show" do
+    tight =
+      Enum.count(1..20, fn seed ->
+        program = Generator.around(:attention, seed)
+        [%{error: error} | _] = Program.results(Reference.values(program), program)
+        error == nil or not Bounded.any?(Bounded.run(:greater, [error, 0.1]))
+      end)
+
+    assert tight >= 15
   end
 
   describe "the comparison" do

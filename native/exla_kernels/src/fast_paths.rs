@@ -225,6 +225,10 @@ fn the_hottest_loops_may_use_the_widest_vectors() {
     for (file, op, operands) in cases {
         assert!(run(&op, operands).marks.iter().any(|mark| mark.ends_with(file)), "{op:?}");
     }
+    // Only some processors pack in pairs.
+    let (x, op) = (Tensor::small(BF16, &[64, 64], 0), dot(0));
+    let packs_pairs = run(&op, &[&x, &x]).marks.iter().any(|mark| mark.ends_with("pairs.rs"));
+    assert_eq!(packs_pairs, prepared(&op, [&x, &x]).0.name().contains("pairs"));
     for [from, to] in [[BF16, F32], [F32, BF16], [F64, F32], [S32, F32]] {
         let x = Tensor::small(from, &[4096], 0);
         let (seen, _) = record(|| apply_all(&Op::Convert, &[&x], Some(to)));

@@ -23,7 +23,7 @@ defmodule EXLA.Test.Programs.Attention do
       depth: one_of([8, 16, 32, between(1, 40)])
     }
 
-    one_of([&over_keys/1, &over_keys/1, &over_a_fresh_cache/1, &in_a_loop/1]).(sizes)
+    one_of([&over_keys/1, &over_a_fresh_cache/1, &in_a_loop/1]).(sizes)
   end
 
   defp over_keys(sizes) do
@@ -36,12 +36,12 @@ defmodule EXLA.Test.Programs.Attention do
   defp over_a_fresh_cache(sizes) do
     sizes = %{sizes | queries: min(sizes.queries, 12), depth: 32}
     start = one_of([0, between(0, 200)])
-    start = if chance?(70), do: constant(@s32, start), else: index(start)
+    start = leaf(one_of([:constant, :argument]), @s32, {}, [start])
 
     [key, value] =
       for _ <- 1..2 do
         new = repeated(rows(sizes, sizes.queries), sizes)
-        write(zeros(new, div(4400, sizes.batch * sizes.heads * sizes.group)), new, start)
+        write(zeros(new, div(4400, sizes.batch * sizes.heads)), new, start)
       end
 
     [attend(query(sizes), key, value, start)]
@@ -90,7 +90,7 @@ defmodule EXLA.Test.Programs.Attention do
     position = &op(:iota, [], shape: {queries, keys}, type: @s32, axis: &1)
     age = op(:subtract, [op(:add, [position.(0), start]), position.(1)])
     # Padding on the left hides every key from the first queries.
-    padding = for _ <- 1..batch, do: one_of([0, between(0, queries), between(0, keys)])
+    padding = for _ <- 1..batch, do: one_of([0, between(0, queries), between(0, keys), keys])
 
     limits = [
       op(:greater_equal, [age, constant(@s32, 0)]),
@@ -99,7 +99,7 @@ defmodule EXLA.Test.Programs.Attention do
     ]
 
     seen = limits |> some_of() |> Enum.reduce(&op(:logical_and, [&1, &2]))
-    least = constant(type, @least[type])
+    least = constant(type, if(chance?(85), do: @least[type], else: :neg_infinity))
 
     case weighted(bias: 5, select: 2, none: 1) do
       :bias -> op(:add, [scores, op(:select, [seen, constant(type, 0.0), least])])

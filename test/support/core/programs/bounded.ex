@@ -62,6 +62,13 @@ defmodule EXLA.Test.Programs.Bounded do
   # exact numbers is the eager one.
   defp unbounded?(name, [x]) when name in [:fft, :ifft], do: x.error != nil
 
+  # Products of small quarters are exact, fused or not.
+  defp unbounded?(:multiply, [%{value: %{typespec: %{type: {:c, _}}}}, _] = operands) do
+    parts = for x <- operands, name <- [:real, :imag], do: run(name, [x.value])
+    is_rough = &(any?(run(:remainder, [&1, 0.25])) or any?(run(:greater, [size(&1), 256])))
+    Enum.any?(operands, & &1.error) or Enum.any?(parts, is_rough)
+  end
+
   defp unbounded?(name, operands) do
     Enum.any?(operands, &match?({:c, _}, type(&1.value))) and
       name not in (~w(add subtract negate conjugate real imag as_type equal not_equal)a ++ @moving)

@@ -18,7 +18,7 @@ defmodule EXLA.Test.Programs.Cores do
     set_style(%{style() | type: one_of(f: 32, f: 32, bf: 16, f: 16, s: 32)})
 
     m =
-      one_of([between(1, 4), between(5, 40), between(5, 40), between(41, 110), between(111, 140)])
+      one_of([between(1, 4), between(5, 8), between(9, 40), between(41, 110), between(111, 140)])
 
     {k, n} = one_of([{between(256, 300), between(256, 300)}, {between(256, 300), 320}])
     {shape, axis} = one_of([{{k, n}, 0}, {{n, k}, 1}])
@@ -54,10 +54,11 @@ defmodule EXLA.Test.Programs.Cores do
     taps = for _ <- 1..53, do: one_of([between(1, 12), between(-12, -1)]) / 4
     kernel_order = one_of([[0, 1, 2, 3], [3, 2, 0, 1], [3, 2, 0, 1]])
     kernel = if kernel_order == [0, 1, 2, 3], do: kernel, else: filters_last(kernel)
-    kernel = if chance?(80), do: input(@f32, kernel, taps), else: input(@f32, kernel)
+    type = if features == 1, do: one_of(f: 32, f: 64), else: @f32
+    kernel = if chance?(80), do: input(type, kernel, taps), else: input(type, kernel)
 
     :conv
-    |> op([input(@f32, shape), kernel],
+    |> op([input(type, shape), kernel],
       padding: for(_ <- 1..2, do: {between(0, 2), between(0, 2)}),
       strides: [stride, stride],
       input_dilation: [1, 1],
@@ -98,11 +99,13 @@ defmodule EXLA.Test.Programs.Cores do
     op(one_of([:window_sum, :window_max]), [x],
       window_dimensions: {1, window},
       strides: [1, window],
-      padding: [{0, 0}, {0, 0}],
+      padding: [{0, 0}, {0, one_of([0, 50])}],
       window_dilations: [1, 1]
     )
 
-    turned
+    state = [{turned.type, turned.shape}]
+    {body, _} = block([{{:s, 32}, {}} | state], fn [_, total] -> [op(:add, [total, turned])] end)
+    step(:while, [input(@f32, turned.shape)], [times: 2, body: body], state)
   end
 
   # These have no rule for their error. Their operands are exact, so a plan must give the eager bits.
@@ -115,6 +118,7 @@ defmodule EXLA.Test.Programs.Cores do
     signal = input(@f32, {batch, one_of([8, 16, 30, 64, 400])})
     signal = op(:as_type, [signal], type: one_of(f: 32, c: 64))
     spectrum = op(one_of([:fft, :ifft]), [signal], length: elem(signal.shape, 1), eps: 1.0e-10)
+    op(:multiply, for(_ <- 1..2, do: input({:c, 64}, {batch, 70})))
     op(:determinant, [a])
 
     op(:dot, [a, noise],
