@@ -54,12 +54,11 @@ pub type Multiply<T> = unsafe fn(&Tiny, &Task<T>);
 
 /// Both factors must be of this type. Weights of the narrowest types do not meet each other.
 pub fn choose<T: Sum, S: Source<T>>() -> Option<Multiply<T>> {
-    // SAFETY: the promise of the pointer's caller.
-    if const { S::BITS >= 16 } {
-        Some(|tiny, task| unsafe { run::<T, S>(tiny, task) })
-    } else {
-        None
+    if const { S::BITS < 16 } {
+        return None;
     }
+    // SAFETY: the promise of the pointer's caller.
+    Some(|tiny, task| unsafe { run::<T, S>(tiny, task) })
 }
 
 for_each_isa! {
