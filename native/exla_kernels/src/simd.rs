@@ -2,7 +2,7 @@
 
 use std::mem::MaybeUninit;
 
-use rten_simd::ops::{BitOps, NumOps};
+use rten_simd::ops::{BitOps, MaskOps, NumOps};
 use rten_simd::{Isa, Simd, SimdOp};
 
 /// A register. `rten-simd` has no 64-bit lanes, so its `f32` vector holds the bits of any type.
@@ -59,6 +59,30 @@ pub type Mask<I> = <Vector<I> as Simd>::Mask;
 pub fn first_lanes<T, I: Isa>(isa: I, count: usize) -> Mask<I> {
     let (ops, words) = (isa.f32(), count * size_of::<T>() / size_of::<f32>());
     ops.lt(from_lanes::<f32, I>(|lane| lane as f32), ops.splat(words as i32 as f32))
+}
+
+/// Loads the lanes of `mask`, and zeros for the others.
+///
+/// # Safety
+/// Those lanes must be readable.
+#[inline(always)]
+pub unsafe fn load_masked<I: Isa>(isa: I, address: *const f32, mask: Mask<I>) -> Vector<I> {
+    const PAGE: usize = 4096;
+    let (ops, size) = (isa.f32(), size_of::<Vector<I>>());
+    // QEMU's AVX2 reads the other lanes too, so those must be in a page that is known to be there.
+    let may_fault = size == 32 && (address.addr() % PAGE > PAGE - size || !isa.m32().any(mask));
+    // SAFETY: the caller's promise.
+    unsafe {
+        if !may_fault {
+            return ops.load_ptr_mask(address, mask);
+        }
+        let wanted = ops.select(ops.splat(1.0), ops.zero(), mask);
+        // Plain reads could be compiled to the same instruction.
+        from_lanes::<f32, I>(|i| match lane::<f32, I>(&wanted, i) == 0.0 {
+            true => 0.0,
+            false => address.wrapping_add(i).read_volatile(),
+        })
+    }
 }
 
 /// A non-temporal store, where the processor has one.

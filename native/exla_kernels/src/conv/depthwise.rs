@@ -17,7 +17,7 @@ use crate::Result;
 use crate::context::threads::{Shared, for_each_range};
 use crate::kernel::{Kernel, Strided};
 use crate::matmul::lanes_here;
-use crate::simd::{first_lanes, for_each_isa, from_lanes, lane, lanes, store};
+use crate::simd::{first_lanes, for_each_isa, from_lanes, lane, lanes, load_masked, store};
 use crate::view::View;
 
 /// The rows of results that share each tap.
@@ -145,7 +145,7 @@ unsafe fn convolve_rows<I: Isa, const STRIDE: usize>(
                             if (row as usize) < tall {
                                 for v in 0..STRIDE {
                                     read[v] =
-                                        ops.load_ptr_mask(from.wrapping_add(v * lanes), masks[v]);
+                                        load_masked(isa, from.wrapping_add(v * lanes), masks[v]);
                                 }
                             }
                             let values = from_lanes::<f32, I>(|at| {

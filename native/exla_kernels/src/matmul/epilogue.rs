@@ -9,7 +9,9 @@ use smallvec::SmallVec;
 
 use super::tiles::ROWS;
 use crate::kernel::{Following, Operand, Strided};
-use crate::simd::{first_lanes, for_each_isa, has_many_registers, lanes, load, prefetch, store};
+use crate::simd::{
+    first_lanes, for_each_isa, has_many_registers, lanes, load, load_masked, prefetch, store,
+};
 
 #[derive(Clone, Copy)]
 enum Arithmetic {
@@ -196,7 +198,7 @@ unsafe fn on_tile<I: Isa, const V: usize, const IS_PART: bool>(
     unsafe {
         macro_rules! read {
             ($address:expr) => {
-                if IS_PART { ops.load_ptr_mask($address, mask) } else { load::<f32, I>($address) }
+                if IS_PART { load_masked(isa, $address, mask) } else { load::<f32, I>($address) }
             };
         }
         for r in 0..ROWS {

@@ -7,8 +7,8 @@ use rten_simd::ops::BitOps;
 
 use super::sum::{Sum, tile_width};
 use crate::simd::{
-    Mask, Vector, first_lanes, for_each_isa, has_many_registers, lanes, load, prefetch,
-    prefetch_far, store,
+    Mask, Vector, first_lanes, for_each_isa, has_many_registers, lanes, load, load_masked,
+    prefetch, prefetch_far, store,
 };
 
 pub const ROWS: usize = 6;
@@ -198,7 +198,7 @@ unsafe fn store_part<T: Sum, I: Isa>(
     let (ops, out) = (isa.f32(), out.cast::<f32>());
     // SAFETY: the mask keeps both accesses to the results.
     unsafe {
-        let sums = if adds { T::add(isa, ops.load_ptr_mask(out, mask), sums) } else { sums };
+        let sums = if adds { T::add(isa, load_masked(isa, out, mask), sums) } else { sums };
         ops.store_ptr_mask(sums, out, mask);
     }
 }

@@ -9,7 +9,7 @@
 use rten_simd::Isa;
 use rten_simd::ops::{BitOps, MaskOps, NumOps};
 
-use crate::simd::{Vector, first_lanes, for_each_isa, from_lanes, lane, lanes, load};
+use crate::simd::{Vector, first_lanes, for_each_isa, from_lanes, lane, lanes, load, load_masked};
 
 const TOGETHER: usize = 4;
 
@@ -158,7 +158,7 @@ fn fold<C: Combine, I: Isa>(
         }
         if at < row.len() {
             let mask = first_lanes::<f32, I>(isa, row.len() - at);
-            let last = term(ops.load_ptr_mask(row.as_ptr().add(at), mask), at);
+            let last = term(load_masked(isa, row.as_ptr().add(at), mask), at);
             total = join!(total, [ops.select(last, empty[0], mask), last]);
         }
     }
