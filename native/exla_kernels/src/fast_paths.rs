@@ -175,6 +175,15 @@ fn argmax_reads_a_short_row_twice_instead_of_searching_it() {
 }
 
 #[test]
+fn argmax_searches_a_long_row_with_nan_in_vectors() {
+    let searches = |length| {
+        let x = Tensor::new(F32, &[1, length], |i| if i == 3 { f64::NAN } else { 1.0 });
+        count("search in vectors", &run(&argmax(1), &[&x]))
+    };
+    assert_eq!([23, 24].map(searches), [0, 1]);
+}
+
+#[test]
 fn large_windows_go_by_runs_unless_they_overlap() {
     let by_runs = |stride| {
         let op = Op::Window { reducer: Reducer::Max, window: window(1000, stride) };

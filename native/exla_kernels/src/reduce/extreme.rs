@@ -225,6 +225,7 @@ fn advance<T: Number>(
 fn find<T: Number>(block: &[T], wanted: T, last_tie: bool) -> usize {
     let is_wanted = |&value: &T| (value == wanted) | value.is_unordered();
     let has = |group: &[T]| group.iter().fold(false, |any, value| any | is_wanted(value));
+    mark!("search in vectors");
     let from_back = last_tie || wanted.is_unordered();
     let (groups, rest) = block.as_chunks::<32>();
     let group = match from_back {

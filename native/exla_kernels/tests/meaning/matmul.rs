@@ -253,10 +253,12 @@ fn a_depthwise_convolution_packs_nothing_in_either_layout() {
     #[cfg(not(target_arch = "x86_64"))]
     let has_masks = false;
     let first = if has_masks { "conv (depthwise)" } else { LANEWISE };
-    for (order, expected) in [([0, 1, 2, 3], first), ([0, 3, 1, 2], LANEWISE)] {
+    let strided = has_masks.then_some(([0, 1, 2, 3], 2, first));
+    let cases = [([0, 1, 2, 3], 1, first), ([0, 3, 1, 2], 1, LANEWISE)];
+    for (order, stride, expected) in cases.into_iter().chain(strided) {
         let (order, ones) = (Dims::from_slice(&order), Dims::from_elem(1, 2));
         let conv = Conv {
-            strides: ones.clone(),
+            strides: Dims::from_elem(stride, 2),
             padding: vec![(1, 1); 2],
             input_dilation: ones.clone(),
             kernel_dilation: ones,
@@ -317,6 +319,9 @@ fn small_results_need_no_packing_unless_their_rows_would_be_gathered_often() {
         let name = kernel_name(&dot(&[2], &[axis], &[0]), [&Tensor::small(F32, &[2, m, k], 0), &y]);
         assert_eq!(name.ends_with("tiny)"), is_tiny, "{name} for {m} by {k} by {n}");
     }
+    // Only with the factors exchanged does this have a row to load.
+    let [x, y] = [[900, 2], [900, 1]].map(|dims| Tensor::small(F32, &dims, 0));
+    assert_eq!(kernel_name(&dot(&[0], &[0], &[]), [&x, &y]), "dot (f32 by f32 in f32, tiny)");
 }
 
 #[test]
